@@ -1,0 +1,140 @@
+//! The structure that a forward pass follows. Every architecture is a chain of [`Block`]s.
+
+use crate::{Rope, TensorId};
+
+/// Half a layer: `x += residual_scale * post_norm(Σ branches(norm(x)))`.
+#[derive(Clone, Debug)]
+pub struct Block {
+    /// The norm before the branches.
+    pub norm: TensorId,
+    /// The branches, whose outputs are summed.
+    pub branches: Vec<Branch>,
+    /// The norm after them.
+    pub post_norm: Option<TensorId>,
+}
+
+/// `gate * output(core(inputs(x)))`. Attention, a delta net, an MLP and a stack of experts all have this shape.
+#[derive(Clone, Debug)]
+pub struct Branch {
+    /// The projections that read the block's normed input, in the order that the core takes them.
+    pub inputs: Vec<TensorId>,
+    /// What joins them.
+    pub core: Core,
+    /// The projection back to the residual stream.
+    pub output: TensorId,
+    /// Which tokens take the branch, and with what weight.
+    pub gate: Gate,
+}
+
+/// What stands between a branch's projections.
+#[derive(Clone, Debug)]
+pub enum Core {
+    /// Causal attention over q, k and v.
+    Attention(Attention),
+    /// A gated delta net over qkv, z, a and b.
+    Delta(Delta),
+    /// `silu(gate) * up`.
+    Swiglu,
+}
+
+/// Causal grouped-query attention.
+#[derive(Clone, Debug)]
+pub struct Attention {
+    /// Query heads.
+    pub heads: usize,
+    /// Key and value heads.
+    pub kv_heads: usize,
+    /// The width of a head.
+    pub head_dim: usize,
+    /// The factor on the scores.
+    pub scale: f32,
+    /// The rotation of queries and keys.
+    pub rope: Option<Rope>,
+    /// How many tokens each one sees, itself included.
+    pub window: Option<usize>,
+    /// The per-head norms of queries and keys.
+    pub qk_norms: Option<[TensorId; 2]>,
+    /// Whether each head of q is followed by a gate for that head's result.
+    pub gated: bool,
+}
+
+/// A gated delta net.
+#[derive(Clone, Debug)]
+pub struct Delta {
+    /// Query and key heads.
+    pub key_heads: usize,
+    /// Value heads.
+    pub value_heads: usize,
+    /// The width of a key head.
+    pub key_dim: usize,
+    /// The width of a value head.
+    pub value_dim: usize,
+    /// The causal convolution over q, k and v.
+    pub convolution: TensorId,
+    /// The logarithm of each head's decay rate.
+    pub a_log: TensorId,
+    /// Each head's bias on the time step.
+    pub dt_bias: TensorId,
+    /// The per-head norm of the result.
+    pub norm: TensorId,
+}
+
+/// How a branch's output is weighted.
+#[derive(Clone, Debug)]
+pub enum Gate {
+    /// Every token, at weight 1.
+    Open,
+    /// Every token, at the sigmoid of this one-row projection.
+    Sigmoid(TensorId),
+    /// Each token takes a few experts of a stack.
+    Routed(Router),
+}
+
+impl Gate {
+    /// The projection that the gate reads.
+    pub fn tensor(&self) -> Option<TensorId> {
+        match self {
+            Self::Open => None,
+            Self::Sigmoid(tensor) | Self::Routed(Router { tensor, .. }) => Some(*tensor),
+        }
+    }
+}
+
+/// Picks the experts with the largest `logit + bias`.
+#[derive(Clone, Debug)]
+pub struct Router {
+    /// The projection to one logit per expert.
+    pub tensor: TensorId,
+    /// Added for the choice, but not for the weights.
+    pub bias: Option<TensorId>,
+    /// Experts per token.
+    pub top_k: usize,
+    /// How logits become weights.
+    pub scoring: Scoring,
+}
+
+/// How the chosen experts' logits become weights.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scoring {
+    /// A softmax over the chosen.
+    Softmax,
+    /// Each one's sigmoid.
+    Sigmoid,
+    /// Each one's sigmoid, over their sum.
+    NormalizedSigmoid,
+}
+
+/// Drafts token `t + 2` from the trunk's final state at `t` and the embedding of token `t + 1`.
+#[derive(Clone, Debug)]
+pub struct MtpHead {
+    /// The norm of the embedding.
+    pub embedding_norm: TensorId,
+    /// The norm of the trunk's state.
+    pub hidden_norm: TensorId,
+    /// The projection of those two, side by side in that order.
+    pub join: TensorId,
+    /// The head's own layer.
+    pub blocks: Vec<Block>,
+    /// The norm before the trunk's head.
+    pub final_norm: TensorId,
+}

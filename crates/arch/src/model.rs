@@ -1,0 +1,106 @@
+use std::ops::Index;
+
+use serde_json::Value;
+
+use crate::builder::Builder;
+use crate::{Block, Error, Gate, MtpHead, Role, Tensor, TensorId, architectures};
+
+/// A network's tensors and how they connect.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Model {
+    /// The `model_type` that MLX knows it by.
+    pub model_type: &'static str,
+    /// The width of the residual stream.
+    pub hidden: usize,
+    /// The rows of the embedding and the head.
+    pub vocabulary: usize,
+    /// The trunk's layers.
+    pub layers: usize,
+    /// The epsilon of every RMS norm.
+    pub epsilon: f32,
+    /// The factor on embeddings.
+    pub embedding_scale: f32,
+    /// The factor on each block's output.
+    pub residual_scale: f32,
+    /// The factor on logits.
+    pub logit_scale: f32,
+    /// The token embedding.
+    pub embedding: TensorId,
+    /// The trunk, two blocks to a layer.
+    pub blocks: Vec<Block>,
+    /// The norm before the head.
+    pub final_norm: TensorId,
+    /// The projection to logits. It is the embedding when the two are tied.
+    pub head: TensorId,
+    /// The multi-token prediction head.
+    pub mtp: Option<MtpHead>,
+    pub(crate) tensors: Vec<Tensor>,
+}
+
+impl Model {
+    /// Describes the model of a Hugging Face or MLX `config.json`, with the MTP head that it declares.
+    ///
+    /// # Errors
+    /// [`Error::Architecture`] for an unknown `model_type`. [`Error::Field`] if a field that changes the numbers is
+    /// missing, unsupported or inconsistent, a size passes 2^20, or there are more than 1024 layers.
+    pub fn from_config(config: &Value) -> Result<Self, Error> {
+        let architecture = architectures::by_model_type(config)?;
+        let mut builder = Builder::new(architecture, config)?;
+        (architecture.describe)(&mut builder)?;
+        Ok(builder.model)
+    }
+
+    /// The trunk's tensors in the order that a forward pass meets them, then the MTP head's.
+    pub fn tensors(&self) -> &[Tensor] {
+        &self.tensors
+    }
+
+    /// The trunk's tensors.
+    pub fn trunk(&self) -> impl Iterator<Item = &Tensor> {
+        self.tensors.iter().filter(|tensor| !tensor.mtp)
+    }
+
+    /// The trunk's parameter count.
+    pub fn parameters(&self) -> u64 {
+        self.trunk().map(|tensor| tensor.values() as u64).sum()
+    }
+
+    /// The same model without its MTP head. The trunk's tensors keep their ids.
+    #[must_use]
+    pub fn without_mtp(mut self) -> Self {
+        self.mtp = None;
+        self.tensors.retain(|tensor| !tensor.mtp);
+        self
+    }
+
+    /// The share of a tensor that decoding one token reads: the chosen experts, one row of an embedding, or all.
+    pub fn read_share(&self, tensor: &Tensor) -> f64 {
+        if tensor.role == Role::Embedding {
+            return 1.0 / self.vocabulary as f64;
+        }
+        if tensor.experts() > 1 { 1.0 / self.sparsity() } else { 1.0 }
+    }
+
+    /// Experts over experts per token, or 1 for a dense model.
+    pub fn sparsity(&self) -> f64 {
+        let routed = self.blocks.iter().flat_map(|block| &block.branches).find_map(|branch| match &branch.gate {
+            Gate::Routed(router) => Some(self[branch.output].experts() as f64 / router.top_k as f64),
+            _ => None,
+        });
+        routed.unwrap_or(1.0)
+    }
+
+    /// Whether loaders can tell this model's raw form from its converted form, which they do by a convolution's shape.
+    pub fn has_raw_form(&self) -> bool {
+        self.trunk().any(|tensor| tensor.raw_shape() != tensor.shape)
+    }
+}
+
+impl Index<TensorId> for Model {
+    type Output = Tensor;
+
+    fn index(&self, id: TensorId) -> &Tensor {
+        &self.tensors[id]
+    }
+}

@@ -1,0 +1,105 @@
+//! The small files beside the weights.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+
+use crate::{At, Error};
+
+const MAX_TEXT_BYTES: u64 = 256 << 20;
+
+/// A text file without its byte order mark, and with `\n` for CRLF.
+///
+/// # Errors
+/// If the file cannot be read, passes 256 MiB, or is neither UTF-8 nor marked as UTF-16.
+pub fn read_text(path: &Path) -> Result<String, Error> {
+    let (file, mut bytes) = (File::open(path).at(path)?, Vec::new());
+    let stated = file.metadata().at(path)?.len();
+    if stated > MAX_TEXT_BYTES
+        || file.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes).at(path)? as u64 > MAX_TEXT_BYTES
+    {
+        return Err(Error::new(path, "the file passes the limit of 256 MiB for text"));
+    }
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.replace("\r\n", "\n")),
+        _ => Err(Error::new(path, "the file is not valid UTF-8; save it as UTF-8")),
+    }
+}
+
+/// Parses JSON that came from `path`.
+///
+/// # Errors
+/// With the line and column, if it does not describe a `T` or nests more than 128 deep.
+pub fn parse_json<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T, Error> {
+    serde_json::from_str(text).at(path)
+}
+
+/// Reads a JSON file.
+///
+/// # Errors
+/// As [`read_text`] and [`parse_json`].
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
+    parse_json(path, &read_text(path)?)
+}
+
+fn temporary_beside(path: &Path) -> Result<tempfile::NamedTempFile, Error> {
+    let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let file = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(folder);
+    file.map_err(|error| format!("cannot write in its folder: {}", error.kind())).at(path)
+}
+
+/// Finds out before a long job whether [`write_atomically`] could create `path`.
+///
+/// # Errors
+/// If it is a folder, or its folder is missing or read-only.
+pub fn check_writable(path: &Path) -> Result<(), Error> {
+    if path.is_dir() { Err(Error::new(path, "it is a folder")) } else { temporary_beside(path).map(drop) }
+}
+
+/// Writes one file so that it appears whole or not at all.
+///
+/// # Errors
+/// If `write` or the file system fails. An earlier file at `path` is then untouched.
+pub fn write_atomically(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Error> {
+    let file = temporary_beside(path)?;
+    let mut out = BufWriter::new(file.as_file());
+    write(&mut out).and_then(|()| out.flush()).and_then(|()| file.as_file().sync_all()).at(path)?;
+    drop(out);
+    file.persist(path).map(drop).at(path)
+}
+
+/// Whether a loader would take a file of this name for part of the model in its folder.
+pub fn is_model_file(name: &str) -> bool {
+    const NAMES: [&str; 13] = [
+        "config.json",
+        "generation_config.json",
+        "tokenizer.json",
+        "tokenizer.model",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "vocab.json",
+        "merges.txt",
+        "chat_template.jinja",
+        "chat_template.json",
+        "preprocessor_config.json",
+        crate::INDEX_FILE,
+    ];
+    NAMES.contains(&name) || is_weight_file(name)
+}
+
+/// mlx-lm loads every file that matches this, whatever the index says.
+pub(crate) fn is_weight_file(name: &str) -> bool {
+    name.starts_with("model") && name.ends_with(".safetensors")
+}
+
+/// The names in a folder, sorted.
+pub(crate) fn names_in(folder: &Path) -> Result<Vec<std::ffi::OsString>, Error> {
+    let names = folder.read_dir().at(folder)?.map(|entry| entry.map(|entry| entry.file_name()));
+    let mut names = names.collect::<Result<Vec<_>, _>>().at(folder)?;
+    names.sort();
+    Ok(names)
+}

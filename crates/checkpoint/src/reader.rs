@@ -1,0 +1,212 @@
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use bytemuck::Pod;
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use safetensors::tensor::Metadata;
+use serde::Deserialize;
+
+use crate::files::{is_weight_file, names_in};
+use crate::{At, Dtype, Error, INDEX_FILE, fp8, read_json};
+
+const MAX_HEADER_BYTES: u64 = 100 << 20;
+/// Values decoded per read: few enough that the stored bytes are still in cache when they are decoded.
+const PIECE: usize = 32 << 10;
+
+/// Where and how one tensor is stored.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    /// The element type.
+    pub dtype: Dtype,
+    /// The row-major shape.
+    pub shape: Vec<usize>,
+    /// The stored size.
+    pub bytes: u64,
+    pub(crate) file: usize,
+    pub(crate) offset: u64,
+}
+
+impl Entry {
+    /// The offset of `length` bytes from element `start` on, if they lie inside the tensor.
+    pub(crate) fn locate(&self, start: usize, length: usize) -> Option<u64> {
+        let first = (start as u64).checked_mul(self.dtype.bitsize() as u64)? / 8;
+        (first + length as u64 <= self.bytes).then_some(self.offset + first)
+    }
+}
+
+/// Open safetensors files. Every tensor is known to lie inside its file and to be stored once.
+#[derive(Debug, Default)]
+pub struct Reader {
+    pub(crate) files: Vec<(PathBuf, File)>,
+    pub(crate) entries: BTreeMap<String, Entry>,
+    metadata: HashMap<String, String>,
+}
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+impl Reader {
+    /// Opens one file, or a folder: the files that its index names, or without one every `model*.safetensors`.
+    ///
+    /// # Errors
+    /// If a shard is missing, truncated or malformed, a header passes 100 MiB, a tensor is stored twice, or the index
+    /// names a tensor that no shard holds.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let (path, mut reader) = (path.as_ref(), Self::default());
+        if !path.is_dir() {
+            reader.add(path)?;
+            return Ok(reader);
+        }
+        let index_path = path.join(INDEX_FILE);
+        let index: Option<Index> = index_path.exists().then(|| read_json(&index_path)).transpose()?;
+        let names: BTreeSet<String> = match &index {
+            Some(index) => index.weight_map.values().cloned().collect(),
+            None => names_in(path)?
+                .into_iter()
+                .filter_map(|name| name.into_string().ok())
+                .filter(|n| is_weight_file(n))
+                .collect(),
+        };
+        if names.is_empty() {
+            return Err(Error::new(path, "the folder holds no model*.safetensors"));
+        }
+        for name in names {
+            if Path::new(&name).file_name() != Some(name.as_ref()) {
+                return Err(Error::new(&index_path, format!("{name:?} is not a file in this folder")));
+            }
+            reader.add(&path.join(name))?;
+        }
+        match index.iter().flat_map(|index| &index.weight_map).find(|(name, _)| !reader.entries.contains_key(*name)) {
+            Some((name, file)) => Err(Error::new(&index_path, format!("tensor {name:?} is not in {file}"))),
+            None => Ok(reader),
+        }
+    }
+
+    fn add(&mut self, path: &Path) -> Result<(), Error> {
+        let file = File::open(path).map_err(|error| format!("the shard is missing or unreadable: {error}")).at(path)?;
+        let length = file.metadata().at(path)?.len();
+        let mut prefix = [0; 8];
+        let header_bytes = file.read_exact_at(&mut prefix, 0).map_or(length, |()| u64::from_le_bytes(prefix));
+        if header_bytes > MAX_HEADER_BYTES || header_bytes + 8 > length {
+            return Err(Error::new(path, "the file is truncated, is not safetensors, or has a header over 100 MiB"));
+        }
+        let mut header = vec![0; header_bytes as usize];
+        file.read_exact_at(&mut header, 8).at(path)?;
+        let header: Metadata =
+            serde_json::from_slice(&header).map_err(|error| format!("bad header: {error}")).at(path)?;
+        let expected = (8 + header_bytes).saturating_add(header.data_len() as u64);
+        if expected != length {
+            let fault = if expected > length { "truncated" } else { "too long" };
+            return Err(Error::new(
+                path,
+                format!("the file is {fault}: it has {length} bytes, and should have {expected}"),
+            ));
+        }
+        for (name, info) in header.tensors().into_iter().collect::<BTreeMap<_, _>>() {
+            let (start, end) = (info.data_offsets.0 as u64, info.data_offsets.1 as u64);
+            let (shape, offset) = (info.shape.clone(), 8 + header_bytes + start);
+            let entry = Entry { dtype: info.dtype, shape, bytes: end - start, file: self.files.len(), offset };
+            if let Some(earlier) = self.entries.insert(name.clone(), entry) {
+                return Err(Error::new(
+                    path,
+                    format!("tensor {name:?} is also in {}", self.files[earlier.file].0.display()),
+                ));
+            }
+        }
+        self.metadata.extend(header.metadata().clone().unwrap_or_default());
+        self.files.push((path.to_owned(), file));
+        Ok(())
+    }
+
+    /// Every tensor, by name.
+    pub fn entries(&self) -> &BTreeMap<String, Entry> {
+        &self.entries
+    }
+
+    /// A value from the headers' `__metadata__`.
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        self.metadata.get(key).map(String::as_str)
+    }
+
+    /// The path of each file.
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.files.iter().map(|(path, _)| path.as_path())
+    }
+
+    /// The file that holds a tensor, or the first file.
+    pub fn path_of(&self, name: &str) -> &Path {
+        &self.files[self.entries.get(name).map_or(0, |entry| entry.file)].0
+    }
+
+    /// An error about a tensor that names its file too.
+    pub fn error(&self, name: &str, cause: impl std::fmt::Display) -> Error {
+        Error::new(self.path_of(name), format!("tensor {name:?} {cause}"))
+    }
+
+    pub(crate) fn entry(&self, name: &str) -> Result<&Entry, Error> {
+        self.entries.get(name).ok_or_else(|| self.error(name, "is missing"))
+    }
+
+    /// The file and offset of `length` bytes from element `start` on.
+    pub(crate) fn locate(&self, name: &str, start: usize, length: usize) -> Result<(&File, u64), Error> {
+        let entry = self.entry(name)?;
+        let offset = entry
+            .locate(start, length)
+            .ok_or_else(|| self.error(name, format!("has no {length} bytes at element {start}")))?;
+        Ok((&self.files[entry.file].1, offset))
+    }
+
+    /// Fills `out` with the stored bytes from element `start` on.
+    ///
+    /// # Errors
+    /// If there is no such tensor or range, or the read fails.
+    pub fn read<T: Pod>(&self, name: &str, start: usize, out: &mut [T]) -> Result<(), Error> {
+        let (file, offset) = self.locate(name, start, size_of_val(out))?;
+        file.read_exact_at(bytemuck::cast_slice_mut(out), offset)
+            .map_err(|error| self.error(name, format!("cannot be read: {error}")))
+    }
+
+    /// Decodes values of F32, F16, BF16 or 8-bit floats from element `start` on. For the last, see
+    /// [`BlockScales`](crate::BlockScales).
+    ///
+    /// # Errors
+    /// As [`read`](Self::read), and for any other type.
+    pub fn read_f32(&self, name: &str, start: usize, out: &mut [f32]) -> Result<(), Error> {
+        let by_byte = |table: [f32; 256]| {
+            move |bytes: &[u8], out: &mut [f32]| {
+                out.iter_mut().zip(bytes).for_each(|(value, &byte)| *value = table[usize::from(byte)]);
+            }
+        };
+        match self.entry(name)?.dtype {
+            Dtype::F32 => self.read(name, start, out),
+            Dtype::F16 => self.decode(name, start, out, <[f16]>::convert_to_f32_slice),
+            Dtype::BF16 => self.decode(name, start, out, |bits: &[u16], out| {
+                out.iter_mut().zip(bits).for_each(|(value, &bits)| *value = f32::from_bits(u32::from(bits) << 16));
+            }),
+            other => match fp8::table(other) {
+                Some(table) => self.decode(name, start, out, by_byte(table)),
+                None => Err(self.error(name, format!("has type {other}, which is not a supported float type"))),
+            },
+        }
+    }
+
+    fn decode<T: Pod>(
+        &self,
+        name: &str,
+        start: usize,
+        out: &mut [f32],
+        widen: impl Fn(&[T], &mut [f32]),
+    ) -> Result<(), Error> {
+        let mut buffer = vec![T::zeroed(); out.len().min(PIECE)];
+        for (index, piece) in out.chunks_mut(PIECE).enumerate() {
+            self.read(name, start + index * PIECE, &mut buffer[..piece.len()])?;
+            widen(&buffer[..piece.len()], piece);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,75 @@
+use std::ops::Range;
+
+use crate::attention::Memory;
+
+/// A run of one sequence's tokens within a batch.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Segment {
+    /// Which sequence.
+    pub sequence: usize,
+    /// The position of the first token in that sequence. Above 0, the batch before holds the earlier ones.
+    pub position: usize,
+    /// The batch's rows.
+    pub rows: Range<usize>,
+}
+
+/// Tokens that pass through a block together.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Batch {
+    /// One token per row.
+    pub tokens: Vec<u32>,
+    /// The sequences that the rows belong to, in order.
+    pub segments: Vec<Segment>,
+    /// The number of rows in all batches before this one.
+    pub first: usize,
+}
+
+impl Batch {
+    /// Packs sequences in order into batches of at most `rows` tokens. Only a longer sequence is cut.
+    ///
+    /// # Panics
+    /// If `rows` is 0.
+    pub fn pack(sequences: &[Vec<u32>], rows: usize) -> Vec<Self> {
+        let mut batches: Vec<Self> = Vec::new();
+        for (sequence, tokens) in sequences.iter().enumerate() {
+            for (piece, tokens) in tokens.chunks(rows).enumerate() {
+                if batches.last().is_none_or(|batch| batch.tokens.len() + tokens.len() > rows) {
+                    batches.push(Self { first: batches.last().map_or(0, |batch| batch.span().end), ..Self::default() });
+                }
+                let batch = batches.last_mut().expect("one was just made");
+                let start = batch.tokens.len();
+                batch.segments.push(Segment { sequence, position: piece * rows, rows: start..start + tokens.len() });
+                batch.tokens.extend(tokens);
+            }
+        }
+        batches
+    }
+
+    /// The batch's rows among those of all batches.
+    pub fn span(&self) -> Range<usize> {
+        self.first..self.first + self.tokens.len()
+    }
+
+    /// Each row's sequence and position.
+    pub fn places(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.segments
+            .iter()
+            .flat_map(|s| (s.position..s.position + s.rows.len()).map(|position| (s.sequence, position)))
+    }
+
+    /// How many tokens of the first sequence came in earlier batches.
+    pub(crate) fn past(&self) -> usize {
+        self.segments.first().map_or(0, |segment| segment.position)
+    }
+}
+
+/// What one block remembers of the batch before, for a sequence that was cut. Use a new one for each block.
+#[derive(Default)]
+pub struct Carry {
+    pub(crate) attention: Memory,
+    /// The inputs that the convolution still needs, oldest first.
+    pub(crate) convolution: Vec<f32>,
+    /// Each value head's state.
+    pub(crate) states: Vec<Vec<f32>>,
+}

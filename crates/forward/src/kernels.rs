@@ -1,0 +1,163 @@
+//! Element-wise work on rows. Each kernel is plain code that is compiled once per instruction set.
+
+use ndarray::{ArrayView2, Axis};
+use rayon::prelude::*;
+
+use crate::Matrix;
+
+/// Defines functions whose bodies run with the widest vectors that the CPU has.
+macro_rules! kernels {
+    ($($(#[$doc:meta])* $vis:vis fn $name:ident($($arg:ident: $type:ty),* $(,)?) $(-> $result:ty)? $body:block)*) => {$(
+        $(#[$doc])*
+        $vis fn $name($($arg: $type),*) $(-> $result)? {
+            #[inline(always)]
+            fn body($($arg: $type),*) $(-> $result)? $body
+            fearless_simd::dispatch!(fearless_simd::Level::new(), _simd => body($($arg),*))
+        }
+    )*};
+}
+pub(crate) use kernels;
+
+const LANES: usize = 16;
+
+/// `e^x` to about one unit in the last place, without branches or calls. It is exactly 0 below -80, where the
+/// subnormal products that would follow are slow on some processors.
+#[inline(always)]
+pub(crate) fn exp(x: f32) -> f32 {
+    // Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low mantissa bits.
+    const SHIFT: f32 = 12_582_912.0;
+    const LN_2_HIGH: f32 = 0.693_359_4;
+    const LN_2_LOW: f32 = -2.121_944_4e-4;
+    let bounded = x.clamp(-80.0, 88.0);
+    let shifted = bounded * std::f32::consts::LOG2_E + SHIFT;
+    let rest = (bounded - (shifted - SHIFT) * LN_2_HIGH) - (shifted - SHIFT) * LN_2_LOW;
+    let taylor =
+        [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0].iter().fold(1.0 / 720.0, |sum, term| sum * rest + term);
+    if x < -80.0 { 0.0 } else { taylor * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23) }
+}
+
+#[inline(always)]
+pub(crate) fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+#[inline(always)]
+pub(crate) fn silu(x: f32) -> f32 {
+    x * sigmoid(x)
+}
+
+#[inline(always)]
+pub(crate) fn silu_slope(x: f32) -> f32 {
+    sigmoid(x) * (1.0 + x * (1.0 - sigmoid(x)))
+}
+
+/// Folds `term(a[i], b[i])` in 16 interleaved chains, which fixes the order of a sum and lets it be vector code.
+#[inline(always)]
+fn reduce(a: &[f32], b: &[f32], start: f32, term: impl Fn(f32, f32) -> f32, join: impl Fn(f32, f32) -> f32) -> f32 {
+    let ((a_blocks, a_rest), (b_blocks, b_rest)) = (a.as_chunks::<LANES>(), b[..a.len()].as_chunks::<LANES>());
+    let mut lanes = [start; LANES];
+    for (a, b) in a_blocks.iter().zip(b_blocks) {
+        for lane in 0..LANES {
+            lanes[lane] = join(lanes[lane], term(a[lane], b[lane]));
+        }
+    }
+    // Kept opaque, or the compiler narrows the loop above to suit the last step.
+    let lanes = std::hint::black_box(lanes);
+    let quarters: [f32; 4] =
+        std::array::from_fn(|i| join(join(lanes[i], lanes[i + 4]), join(lanes[i + 8], lanes[i + 12])));
+    let whole = join(join(quarters[0], quarters[1]), join(quarters[2], quarters[3]));
+    a_rest.iter().zip(b_rest).fold(whole, |sum, (&a, &b)| join(sum, term(a, b)))
+}
+
+#[inline(always)]
+pub(crate) fn inner_product(a: &[f32], b: &[f32]) -> f32 {
+    reduce(a, b, 0.0, |a, b| a * b, |a, b| a + b)
+}
+
+kernels! {
+    pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
+        inner_product(a, b)
+    }
+
+    /// `y += factor * x`.
+    pub(crate) fn add_scaled(y: &mut [f32], factor: f32, x: &[f32]) {
+        for (y, x) in y.iter_mut().zip(x) {
+            *y += factor * x;
+        }
+    }
+
+    /// `y += a * b`.
+    pub(crate) fn add_product(y: &mut [f32], a: &[f32], b: &[f32]) {
+        for ((y, a), b) in y.iter_mut().zip(a).zip(b) {
+            *y += a * b;
+        }
+    }
+
+    pub(crate) fn largest(values: &[f32]) -> f32 {
+        reduce(values, values, f32::NEG_INFINITY, |a, _| a, |a, b| if b > a { b } else { a })
+    }
+
+    /// Replaces each value by `e^(value - offset)`, and returns their sum.
+    pub(crate) fn exponentiate(values: &mut [f32], offset: f32) -> f32 {
+        for value in values.iter_mut() {
+            *value = exp(*value - offset);
+        }
+        reduce(values, values, 0.0, |a, _| a, |a, b| a + b)
+    }
+
+    pub(crate) fn scale(values: &mut [f32], factor: f32) {
+        for value in values {
+            *value *= factor;
+        }
+    }
+
+    /// `x = x / sqrt(mean(x²) + epsilon) * weight`.
+    pub(crate) fn rms_norm(x: &mut [f32], weight: &[f32], epsilon: f32) {
+        let inverse = (inner_product(x, x) / x.len() as f32 + epsilon).sqrt().recip();
+        for (x, weight) in x.iter_mut().zip(weight) {
+            *x = *x * inverse * weight;
+        }
+    }
+
+    /// Turns the gradient at [`rms_norm`]'s output into that at its input `x`.
+    pub(crate) fn rms_norm_backward(gradient: &mut [f32], x: &[f32], weight: &[f32], epsilon: f32) {
+        let inverse = (inner_product(x, x) / x.len() as f32 + epsilon).sqrt().recip();
+        for (gradient, weight) in gradient.iter_mut().zip(weight) {
+            *gradient *= weight * inverse;
+        }
+        let along = inner_product(gradient, x) * inverse * inverse / x.len() as f32;
+        for (gradient, x) in gradient.iter_mut().zip(x) {
+            *gradient -= along * x;
+        }
+    }
+
+    /// `value *= silu(gate)`.
+    pub(crate) fn swiglu(value: &mut [f32], gate: &[f32]) {
+        for (value, &gate) in value.iter_mut().zip(gate) {
+            *value *= silu(gate);
+        }
+    }
+
+    /// Replaces [`swiglu`]'s two inputs by their gradients.
+    pub(crate) fn swiglu_backward(value: &mut [f32], gate: &mut [f32], gradient: &[f32]) {
+        for ((value, gate), gradient) in value.iter_mut().zip(gate).zip(gradient) {
+            (*value, *gate) = (gradient * silu(*gate), gradient * *value * silu_slope(*gate));
+        }
+    }
+}
+
+pub(crate) fn softmax(values: &mut [f32]) {
+    let total = exponentiate(values, largest(values));
+    scale(values, total.recip());
+}
+
+/// Row `index` of a matrix whose rows are contiguous.
+pub(crate) fn row<'a>(matrix: impl Into<ArrayView2<'a, f32>>, index: usize) -> &'a [f32] {
+    matrix.into().index_axis_move(Axis(0), index).to_slice().expect("rows are contiguous")
+}
+
+/// A matrix's rows, for working on in parallel.
+pub(crate) fn rows_mut(matrix: &mut Matrix) -> impl IndexedParallelIterator<Item = &mut [f32]> {
+    let width = matrix.ncols().max(1);
+    matrix.as_slice_mut().expect("the layout is standard").par_chunks_mut(width).with_min_len(32)
+}

@@ -1,0 +1,196 @@
+use ndarray::ArrayView2;
+use quantloom_arch::{Block, Branch, Core, Model, TensorId, Weights};
+use rayon::prelude::*;
+
+use crate::kernels::{add_scaled, dot, rms_norm, row, rows_mut, swiglu};
+use crate::routing::waves;
+use crate::{Batch, Carry, Error, Matrix, Observer, Precision, Site, Tape};
+
+/// Runs one source of weights. Its methods go from a whole pass down to single projections.
+///
+/// Matrices have one row per token and the standard layout; other shapes panic.
+#[derive(Clone, Copy)]
+pub struct Runner<'a> {
+    pub(crate) weights: &'a dyn Weights,
+    pub(crate) observer: &'a dyn Observer,
+}
+
+impl<'a> Runner<'a> {
+    /// A runner that nothing watches.
+    pub fn new(weights: &'a dyn Weights) -> Self {
+        Self { weights, observer: &() }
+    }
+
+    /// The same runner, watched by `observer`.
+    #[must_use]
+    pub fn observed_by(self, observer: &'a dyn Observer) -> Self {
+        Self { observer, ..self }
+    }
+
+    /// The model being run.
+    pub fn model(&self) -> &'a Model {
+        self.weights.model()
+    }
+
+    /// Runs the trunk, and leaves batch `b`'s final normed states on the tape under `(slot, b)`.
+    ///
+    /// Every batch passes through a block before the next block is read. `step` is called after each such passage.
+    ///
+    /// # Errors
+    /// If a token is outside the vocabulary, weights cannot be read, activations stop being finite, or the tape fails.
+    pub fn run(&self, batches: &[Batch], tape: &Tape, slot: usize, step: &dyn Fn()) -> Result<(), Error> {
+        self.run_saving(batches, tape, slot, &mut |index, _, _| {
+            (index > 0).then(step);
+            Ok(())
+        })
+    }
+
+    /// [`run`](Self::run), showing `save` each block's input: the block's index, the batch's, and the states. The last
+    /// block's output comes under the index after it.
+    ///
+    /// # Errors
+    /// As `run`, and what `save` returns.
+    pub fn run_saving(
+        &self,
+        batches: &[Batch],
+        tape: &Tape,
+        slot: usize,
+        save: &mut dyn FnMut(usize, usize, &Matrix) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let model = self.model();
+        for stage in 0..=model.blocks.len() {
+            let mut carry = Carry::default();
+            for (index, batch) in batches.iter().enumerate() {
+                let mut states = match stage.checked_sub(1) {
+                    None => self.embed(&batch.tokens)?,
+                    Some(block) => self.block(&model.blocks[block], batch, tape.take((slot, index))?, &mut carry)?,
+                };
+                save(stage, index, &states)?;
+                if stage == model.blocks.len() {
+                    states = self.norm(model.final_norm, states)?;
+                }
+                tape.put((slot, index), states, Precision::Exact)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The first block's input for these tokens.
+    ///
+    /// # Errors
+    /// If a token is outside the vocabulary, or the embedding cannot be read.
+    pub fn embed(&self, tokens: &[u32]) -> Result<Matrix, Error> {
+        let model = self.model();
+        let mut states = Matrix::zeros((tokens.len(), model.hidden));
+        rows_mut(&mut states).zip(tokens).try_for_each(|(state, &token)| {
+            if token as usize >= model.vocabulary {
+                return Err(Error::Token { token, vocabulary: model.vocabulary });
+            }
+            Ok(self.weights.read_rows(model.embedding, token as usize..token as usize + 1, state)?)
+        })?;
+        Ok(states * model.embedding_scale)
+    }
+
+    /// Applies an RMS norm to each row.
+    ///
+    /// # Errors
+    /// If its weight cannot be read.
+    pub fn norm(&self, weight: TensorId, mut states: Matrix) -> Result<Matrix, Error> {
+        let (weight, epsilon) = (self.weights.whole(weight)?, self.model().epsilon);
+        rows_mut(&mut states).for_each(|state| rms_norm(state, &weight, epsilon));
+        Ok(states)
+    }
+
+    /// Takes one batch's states through one block.
+    ///
+    /// # Errors
+    /// If weights cannot be read, or the result is not finite.
+    pub fn block(&self, block: &Block, batch: &Batch, states: Matrix, carry: &mut Carry) -> Result<Matrix, Error> {
+        let normed = self.norm(block.norm, states.clone())?;
+        self.add_to_stream(block, states, self.branches(block, batch, normed.view(), carry)?)
+    }
+
+    /// The weighted sum of a block's branches. Experts run in parallel, and are added in their own order.
+    pub(crate) fn branches(
+        &self,
+        block: &Block,
+        batch: &Batch,
+        normed: ArrayView2<f32>,
+        carry: &mut Carry,
+    ) -> Result<Matrix, Error> {
+        let mut sum = Matrix::zeros(normed.dim());
+        for branch in &block.branches {
+            let routes = self.routes(&branch.gate, normed)?;
+            let output = |route: &crate::Route, carry: &mut Carry| {
+                let inner = self.inner(branch, route.expert, batch, route.gather(normed).view(), carry)?;
+                self.project(Site { tensor: branch.output, expert: route.expert }, inner.view())
+            };
+            for wave in waves(&routes, normed.nrows()) {
+                let outputs = match wave {
+                    [route] => vec![output(route, carry)?],
+                    _ => wave.par_iter().map(|route| output(route, &mut Carry::default())).collect::<Result<_, _>>()?,
+                };
+                wave.iter()
+                    .zip(outputs)
+                    .for_each(|(route, output)| route.scatter(output.view(), |weight| weight, &mut sum));
+            }
+        }
+        Ok(sum)
+    }
+
+    /// What a branch's output projection reads, given the normed inputs of the tokens on one route.
+    ///
+    /// # Errors
+    /// If weights cannot be read, or the model's RoPE scaling is one that cannot be run.
+    pub fn inner(
+        &self,
+        branch: &Branch,
+        expert: usize,
+        batch: &Batch,
+        inputs: ArrayView2<f32>,
+        carry: &mut Carry,
+    ) -> Result<Matrix, Error> {
+        self.core(&branch.core, batch, self.parts(branch, expert, inputs)?, carry)
+    }
+
+    pub(crate) fn parts(&self, branch: &Branch, expert: usize, inputs: ArrayView2<f32>) -> Result<Vec<Matrix>, Error> {
+        branch.inputs.par_iter().map(|&tensor| self.project(Site { tensor, expert }, inputs)).collect()
+    }
+
+    pub(crate) fn core(
+        &self,
+        core: &Core,
+        batch: &Batch,
+        parts: Vec<Matrix>,
+        carry: &mut Carry,
+    ) -> Result<Matrix, Error> {
+        match core {
+            Core::Attention(attention) => self.attend(attention, batch, unpack(parts), &mut carry.attention),
+            Core::Delta(delta) => self.delta_net(delta, batch, &unpack(parts), carry),
+            Core::Swiglu => {
+                let [gate, mut up] = unpack(parts);
+                rows_mut(&mut up).enumerate().for_each(|(token, up)| swiglu(up, row(&gate, token)));
+                Ok(up)
+            }
+        }
+    }
+
+    /// Ends a block: adds the sum of its branches to its input states.
+    ///
+    /// # Errors
+    /// If the norm cannot be read, or the result is not finite.
+    pub fn add_to_stream(&self, block: &Block, mut states: Matrix, mut sum: Matrix) -> Result<Matrix, Error> {
+        if let Some(weight) = block.post_norm {
+            sum = self.norm(weight, sum)?;
+        }
+        let finite = rows_mut(&mut states).enumerate().all(|(token, state)| {
+            add_scaled(state, self.model().residual_scale, row(&sum, token));
+            dot(state, state).is_finite()
+        });
+        if finite { Ok(states) } else { Err(Error::NotFinite(self.model()[block.norm].name.clone())) }
+    }
+}
+
+pub(crate) fn unpack<const N: usize>(parts: Vec<Matrix>) -> [Matrix; N] {
+    parts.try_into().expect("a branch has the inputs that its core takes")
+}

@@ -1,0 +1,169 @@
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch, f32x8, f64x4, u64x4};
+use ndarray::ArrayView2;
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+/// What was found at one position.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Position {
+    /// KL(reference ‖ candidate) in nats.
+    pub kl: f64,
+    /// Whether both put the same token first.
+    pub agree: bool,
+    /// The reference's lead of its first token over its second, in logits.
+    pub margin: f64,
+    /// The target's log-probability under the reference and under the candidate.
+    pub target: Option<[f64; 2]>,
+}
+
+/// One model's softmax so far.
+#[derive(Clone, Copy)]
+struct Side {
+    first: f32,
+    second: f32,
+    best: usize,
+    /// The sum of `e^(logit - first)`.
+    mass: f64,
+    target: f32,
+}
+
+#[derive(Clone, Copy)]
+struct Running {
+    sides: [Side; 2],
+    /// The sum of `e^(reference - first) * (reference - candidate)`.
+    gap: f64,
+    target: Option<u32>,
+}
+
+/// Compares two models at some positions without ever holding all of their logits.
+#[derive(Clone)]
+pub struct Comparison {
+    positions: Vec<Running>,
+    seen: usize,
+}
+
+impl Comparison {
+    /// Starts on one position per entry of `targets`: the true next token, where it is known.
+    pub fn new(targets: &[Option<u32>]) -> Self {
+        let side = Side { first: f32::MIN, second: f32::MIN, best: 0, mass: 0.0, target: 0.0 };
+        Self {
+            positions: targets.iter().map(|&target| Running { sides: [side; 2], gap: 0.0, target }).collect(),
+            seen: 0,
+        }
+    }
+
+    /// Adds the logits of the next tokens of the vocabulary, one row per position.
+    ///
+    /// # Errors
+    /// [`Error::Shape`] if the shapes differ or have another number of rows, and [`Error::NotFinite`].
+    pub fn add(&mut self, reference: ArrayView2<f32>, candidate: ArrayView2<f32>) -> Result<(), Error> {
+        if reference.dim() != candidate.dim() || reference.nrows() != self.positions.len() {
+            let shapes = format!("{:?} and {:?}", reference.shape(), candidate.shape());
+            return Err(Error::Shape(format!("logits of {shapes} do not fit {} positions", self.positions.len())));
+        }
+        let (reference, candidate) = (reference.as_standard_layout(), candidate.as_standard_layout());
+        for (running, (reference, candidate)) in
+            self.positions.iter_mut().zip(reference.rows().into_iter().zip(candidate.rows()))
+        {
+            let rows = [reference, candidate].map(|row| row.to_slice().expect("the layout is standard"));
+            dispatch!(Level::new(), simd => running.add(simd, self.seen, rows))?;
+        }
+        self.seen += reference.ncols();
+        Ok(())
+    }
+
+    /// The results, once the whole vocabulary has been added.
+    ///
+    /// # Errors
+    /// [`Error::Shape`] if no logits were added, or a target lies past them.
+    pub fn finish(self) -> Result<Vec<Position>, Error> {
+        let finish = |Running { sides, gap, target }: Running| {
+            if target.unwrap_or(0) as usize >= self.seen {
+                return Err(Error::Shape(format!(
+                    "token {} is past the {} logits given",
+                    target.unwrap_or(0),
+                    self.seen
+                )));
+            }
+            let normalizers = sides.map(|side| f64::from(side.first) + side.mass.ln());
+            Ok(Position {
+                kl: (gap / sides[0].mass - (normalizers[0] - normalizers[1])).max(0.0),
+                agree: sides[0].best == sides[1].best,
+                margin: f64::from(sides[0].first) - f64::from(sides[0].second),
+                target: target.map(|_| [0, 1].map(|side| f64::from(sides[side].target) - normalizers[side])),
+            })
+        };
+        self.positions.iter().copied().map(finish).collect()
+    }
+}
+
+/// Eight logits from `start` on. The padding has no mass.
+#[inline(always)]
+fn load<S: Simd>(simd: S, logits: &[f32], start: usize) -> f32x8<S> {
+    let padded = || std::array::from_fn(|lane| logits.get(start + lane).copied().unwrap_or(f32::MIN));
+    f32x8::load_array(simd, logits[start..].first_chunk().copied().unwrap_or_else(padded))
+}
+
+/// `e^x` for `x <= 0`, to 1e-11.
+#[inline(always)]
+fn exp<S: Simd>(x: f64x4<S>) -> f64x4<S> {
+    // Adding 1.5 * 2^52 rounds to a whole number and leaves it in the low mantissa bits.
+    const SHIFT: f64 = 6_755_399_441_055_744.0;
+    let shifted = x.max(-700.0).mul_add(std::f64::consts::LOG2_E, SHIFT);
+    let rest = (shifted - SHIFT).mul_add(-std::f64::consts::LN_2, x.max(-700.0));
+    let mut taylor = f64x4::splat(x.token(), 1.0 / 362_880.0);
+    for factorial in [40_320.0, 5040.0, 720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+        taylor = taylor.mul_add(rest, 1.0 / factorial);
+    }
+    let exponent: u64x4<S> = (shifted.to_bits() + 1023) << 52;
+    taylor * f64x4::from_bits(exponent)
+}
+
+impl Side {
+    /// Takes in a band's leaders and target, and returns the factor on earlier sums. `None` if it is not finite.
+    #[inline(always)]
+    fn scan<S: Simd>(&mut self, simd: S, seen: usize, logits: &[f32], target: Option<u32>) -> Option<f64> {
+        let (mut largest, mut poison, before) = (f32x8::splat(simd, f32::MIN), f32x8::splat(simd, 0.0), self.first);
+        for start in (0..logits.len()).step_by(8) {
+            let values = load(simd, logits, start);
+            (largest, poison) = (largest.max(values), poison + values * 0.0);
+        }
+        if largest.reduce_max() > self.second {
+            for (token, &logit) in (seen..).zip(logits) {
+                if logit > self.first {
+                    (self.second, self.first, self.best) = (self.first, logit, token);
+                } else if logit > self.second {
+                    self.second = logit;
+                }
+            }
+        }
+        if let Some(&logit) = target.and_then(|target| logits.get((target as usize).checked_sub(seen)?)) {
+            self.target = logit;
+        }
+        poison.simd_eq(0.0).all_true().then(|| (f64::from(before) - f64::from(self.first)).exp())
+    }
+}
+
+impl Running {
+    #[inline(always)]
+    fn add<S: Simd>(&mut self, simd: S, seen: usize, [reference, candidate]: [&[f32]; 2]) -> Result<(), Error> {
+        let [ours, theirs] = &mut self.sides;
+        let our_factor = ours.scan(simd, seen, reference, self.target).ok_or(Error::NotFinite("reference"))?;
+        let their_factor = theirs.scan(simd, seen, candidate, self.target).ok_or(Error::NotFinite("candidate"))?;
+        let [mut our_mass, mut their_mass, mut gap] = [f64x4::splat(simd, 0.0); 3];
+        for start in (0..reference.len()).step_by(8) {
+            let (p, q) = (load(simd, reference, start).widen(), load(simd, candidate, start).widen());
+            for (p, q) in [(p.0, q.0), (p.1, q.1)] {
+                let weight = exp(p - f64::from(ours.first));
+                (our_mass, gap) = (our_mass + weight, weight.mul_add(p - q, gap));
+                their_mass += exp(q - f64::from(theirs.first));
+            }
+        }
+        ours.mass = ours.mass * our_factor + our_mass.reduce_sum();
+        theirs.mass = theirs.mass * their_factor + their_mass.reduce_sum();
+        self.gap = self.gap * our_factor + gap.reduce_sum();
+        Ok(())
+    }
+}

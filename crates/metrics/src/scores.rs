@@ -1,0 +1,88 @@
+//! One candidate's results case by case, and choices between candidates.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Estimate, Position, Split, Summary};
+
+/// Sizes within this share of the smallest count as equal, since a build lands anywhere in the last 1% of its budget.
+const EQUAL_SIZE: f64 = 0.01;
+
+/// The positions of one window or case.
+#[derive(Clone, Debug, PartialEq)]
+pub struct CaseScore {
+    /// The case's name.
+    pub id: String,
+    /// Its language, if known.
+    pub language: Option<String>,
+    /// Its split.
+    pub split: Split,
+    /// Its scored positions.
+    pub positions: Vec<Position>,
+}
+
+/// One candidate's results.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Scores(pub Vec<CaseScore>);
+
+/// A mean KL over calibration cases alone. Only [`Scores::calibration_kl`] makes one, so nothing held out can reach
+/// [`select`].
+///
+/// ```compile_fail
+/// quantloom_metrics::CalibrationKl(0.1);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct CalibrationKl(f64);
+
+impl Scores {
+    /// The figures over the cases that `keep` accepts.
+    ///
+    /// # Errors
+    /// [`Error::Shape`] if they have no position.
+    pub fn summary(&self, keep: impl Fn(&CaseScore) -> bool) -> Result<Summary, Error> {
+        Summary::of(&self.0.iter().filter(|case| keep(case)).map(|case| &case.positions[..]).collect::<Vec<_>>())
+    }
+
+    /// The languages of the cases, sorted.
+    pub fn languages(&self) -> Vec<&str> {
+        let languages = self.0.iter().filter_map(|case| case.language.as_deref());
+        languages.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+    }
+
+    /// The mean KL of the calibration cases, if there are any.
+    pub fn calibration_kl(&self) -> Option<CalibrationKl> {
+        self.summary(|case| case.split == Split::Calibration).ok().map(|summary| CalibrationKl(summary.kl))
+    }
+
+    /// The paired test of this candidate's KL minus another's, with only the cases taken as independent.
+    ///
+    /// # Errors
+    /// [`Error::Shape`] unless both were scored on the same cases.
+    pub fn kl_difference(&self, other: &Self) -> Result<Estimate, Error> {
+        let outline =
+            |scores: &Self| scores.0.iter().map(|case| (case.id.clone(), case.positions.len())).collect::<Vec<_>>();
+        if outline(self) != outline(other) {
+            return Err(Error::Shape("the two candidates were not scored on the same cases".into()));
+        }
+        let differences = |(ours, theirs): (&CaseScore, &CaseScore)| {
+            ours.positions.iter().zip(&theirs.positions).map(|(ours, theirs)| ours.kl - theirs.kl).collect::<Vec<_>>()
+        };
+        Ok(Estimate::clustered(&self.0.iter().zip(&other.0).map(differences).collect::<Vec<_>>()))
+    }
+}
+
+/// The outcome of [`select`], as indices of candidates.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Selection {
+    /// The one chosen.
+    pub selected: usize,
+    /// Those that were too large to compete.
+    pub controls: Vec<usize>,
+}
+
+/// Among the candidates within 1% of the smallest size in bytes, chooses the least calibration KL, the first on a tie.
+pub fn select(candidates: &[(u64, CalibrationKl)]) -> Option<Selection> {
+    let limit = candidates.iter().map(|candidate| candidate.0).min()? as f64 / (1.0 - EQUAL_SIZE);
+    let (rivals, controls): (Vec<_>, _) = (0..candidates.len()).partition(|&index| candidates[index].0 as f64 <= limit);
+    let selected = rivals.into_iter().min_by(|&a, &b| candidates[a].1.0.total_cmp(&candidates[b].1.0))?;
+    Some(Selection { selected, controls })
+}

@@ -1,0 +1,53 @@
+use serde::{Deserialize, Serialize};
+use statrs::distribution::{ContinuousCDF, StudentsT};
+
+/// A mean, and how sure it is. Applied to paired differences, this is a paired t-test.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Estimate {
+    /// The mean of all values.
+    pub mean: f64,
+    /// Its standard error. This and the rest need at least two groups.
+    pub standard_error: Option<f64>,
+    /// Its 95% confidence interval.
+    pub interval: Option<[f64; 2]>,
+    /// The t statistic against a mean of 0, unless all groups are alike.
+    pub t: Option<f64>,
+    /// The two-sided p-value against a mean of 0.
+    pub p: Option<f64>,
+}
+
+impl Estimate {
+    /// Treats every value as independent.
+    pub fn independent(values: &[f64]) -> Self {
+        Self::clustered(&values.chunks(1).collect::<Vec<_>>())
+    }
+
+    /// Treats only the groups as independent, as windows are while neighbouring tokens are not. The standard error
+    /// is the cluster-robust one, with one degree of freedom less than there are groups.
+    pub fn clustered(groups: &[impl AsRef<[f64]>]) -> Self {
+        let sums = groups.iter().map(|group| (group.as_ref().iter().sum::<f64>(), group.as_ref().len() as f64));
+        let sums: Vec<(f64, f64)> = sums.filter(|&(_, count)| count > 0.0).collect();
+        let (total, count) = sums.iter().fold((0.0, 0.0), |all, group| (all.0 + group.0, all.1 + group.1));
+        let (mean, freedom) = (total / count, sums.len() as f64 - 1.0);
+        let Ok(students) = StudentsT::new(0.0, 1.0, freedom) else {
+            return Self { mean, standard_error: None, interval: None, t: None, p: None };
+        };
+        let squares: f64 = sums.iter().map(|(sum, count)| (sum - count * mean).powi(2)).sum();
+        let error = (squares * (freedom + 1.0) / freedom).sqrt() / count;
+        let (reach, t) = (students.inverse_cdf(0.975) * error, Some(mean / error).filter(|t| t.is_finite()));
+        let p = t.map_or(if mean == 0.0 { 1.0 } else { 0.0 }, |t| 2.0 * students.sf(t.abs()));
+        Self { mean, standard_error: Some(error), interval: Some([mean - reach, mean + reach]), t, p: Some(p) }
+    }
+
+    /// Whether the mean differs from 0 at the 5% level.
+    pub fn is_significant(&self) -> bool {
+        self.p.is_some_and(|p| p < 0.05)
+    }
+}
+
+/// Interpolates between neighbours, as NumPy does by default.
+pub(crate) fn quantile(sorted: &[f64], share: f64) -> f64 {
+    let place = share * (sorted.len() - 1) as f64;
+    let (below, above) = (sorted[place.floor() as usize], sorted[place.ceil() as usize]);
+    below + (above - below) * place.fract()
+}

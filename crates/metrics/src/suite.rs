@@ -1,0 +1,179 @@
+use std::collections::HashSet;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::Error;
+
+const VERSION: u64 = 1;
+const MAX_CASES: usize = 100_000;
+
+/// What a case may be used for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Split {
+    /// Statistics and selection.
+    Calibration,
+    /// Only the final verdict.
+    Heldout,
+}
+
+/// What comes before the scored tokens.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Prompt {
+    /// Plain text.
+    Text(String),
+    /// Messages and tools for the model's chat template.
+    Chat {
+        /// Objects with a `role`, as the template takes them.
+        messages: Vec<Value>,
+        /// Tool definitions.
+        tools: Option<Vec<Value>>,
+    },
+    /// Token ids.
+    Tokens(Vec<u32>),
+}
+
+/// The continuation that is scored, with an end-of-sequence token after it.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(untagged, expecting = "\"target\" must be a text or a list of token ids")]
+pub enum Target {
+    /// Plain text.
+    Text(String),
+    /// Token ids.
+    Tokens(Vec<u32>),
+}
+
+/// One prompt and its continuation.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Case {
+    /// A name that is unique in the suite.
+    pub id: String,
+    /// The language, in lower case.
+    pub language: String,
+    /// What it may be used for.
+    pub split: Split,
+    /// What the model is given.
+    pub prompt: Prompt,
+    /// What it should go on with.
+    pub target: Target,
+}
+
+/// A case that statistics may be gathered on. Only [`Suite::calibration_cases`] makes one.
+#[derive(Clone, Copy, Debug)]
+pub struct CalibrationCase<'a>(&'a Case);
+
+impl<'a> CalibrationCase<'a> {
+    /// The case.
+    pub fn case(self) -> &'a Case {
+        self.0
+    }
+}
+
+/// Checked cases.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Suite {
+    cases: Vec<Case>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SuiteFile {
+    version: u64,
+    #[serde(rename = "description")]
+    _description: Option<String>,
+    cases: Vec<Value>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct CaseFile {
+    id: String,
+    language: String,
+    split: String,
+    text: Option<String>,
+    messages: Option<Vec<Value>>,
+    tools: Option<Vec<Value>>,
+    tokens: Option<Vec<u32>>,
+    target: Target,
+}
+
+impl CaseFile {
+    fn check(self) -> Result<Case, String> {
+        let prompt = match (self.text, self.messages, self.tools, self.tokens) {
+            (Some(text), None, None, None) if !text.is_empty() => Prompt::Text(text),
+            (None, Some(messages), tools, None) if !messages.is_empty() => {
+                match messages.iter().all(|m| m["role"].is_string()) {
+                    true => Prompt::Chat { messages, tools },
+                    false => return Err("every message needs a \"role\"".into()),
+                }
+            }
+            (None, None, None, Some(tokens)) if !tokens.is_empty() => Prompt::Tokens(tokens),
+            _ => {
+                return Err(
+                    "it needs exactly one of \"text\", \"messages\" (with any \"tools\") and \"tokens\", not empty"
+                        .into(),
+                );
+            }
+        };
+        let split = match self.split.trim().to_lowercase().as_str() {
+            "calibration" => Split::Calibration,
+            "heldout" => Split::Heldout,
+            other => return Err(format!("\"split\" must be \"calibration\" or \"heldout\", not {other:?}")),
+        };
+        let language = self.language.trim().to_lowercase();
+        if language.is_empty() || self.id.trim().is_empty() {
+            return Err("\"id\" and \"language\" must not be empty".into());
+        }
+        Ok(Case { id: self.id, language, split, prompt, target: self.target })
+    }
+}
+
+impl Suite {
+    /// Parses a suite's JSON.
+    ///
+    /// # Errors
+    /// [`Error::Suite`] with the case and the cause, if a field is missing, unknown or empty, the version is not 1,
+    /// there are no cases or more than 100,000, an id repeats, or the same case stands in both splits.
+    pub fn parse(json: &str) -> Result<Self, Error> {
+        let file: SuiteFile = serde_json::from_str(json).map_err(|error| Error::Suite(error.to_string()))?;
+        if file.version != VERSION {
+            return Err(Error::Suite(format!(
+                "it has version {}, and this release reads version {VERSION}",
+                file.version
+            )));
+        }
+        if !(1..=MAX_CASES).contains(&file.cases.len()) {
+            return Err(Error::Suite(format!("\"cases\" must hold 1 to {MAX_CASES} cases")));
+        }
+        let (mut cases, mut ids, mut contents) = (Vec::new(), HashSet::new(), std::collections::HashMap::new());
+        for (number, value) in (1..).zip(file.cases) {
+            let name = value["id"].as_str().map(|id| format!(" ({id:?})")).unwrap_or_default();
+            let invalid = |cause: String| Error::Suite(format!("case {number}{name}: {cause}"));
+            let case = CaseFile::deserialize(value)
+                .map_err(|error| error.to_string())
+                .and_then(CaseFile::check)
+                .map_err(invalid)?;
+            if !ids.insert(case.id.clone()) {
+                return Err(invalid("an earlier case has the same id".into()));
+            }
+            if *contents.entry(format!("{:?}{:?}", case.prompt, case.target)).or_insert(case.split) != case.split {
+                return Err(invalid(
+                    "the same prompt and target stand in the other split, so it is not held out".into(),
+                ));
+            }
+            cases.push(case);
+        }
+        Ok(Self { cases })
+    }
+
+    /// Every case, for scoring.
+    pub fn cases(&self) -> &[Case] {
+        &self.cases
+    }
+
+    /// The cases that statistics may be gathered on.
+    pub fn calibration_cases(&self) -> impl Iterator<Item = CalibrationCase<'_>> {
+        self.cases.iter().filter(|case| case.split == Split::Calibration).map(CalibrationCase)
+    }
+}

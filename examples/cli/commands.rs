@@ -1,0 +1,166 @@
+//! Each command: from its flags to a result in both forms.
+
+use std::path::Path;
+
+use quantloom::affine::{Dtype, Format};
+use quantloom::alloc::Solver;
+use quantloom::metrics::Gates;
+use quantloom::mtp::{self, Cycle};
+use quantloom::{
+    Corpus, CostTable, Head, Method, Metric, Plan, Recipe, Runtime, ScoreOptions, Source, Target, Text, Trial,
+    checkpoint,
+};
+use serde_json::{Value, json};
+
+use crate::args::{self, Command};
+use crate::table::{size, table};
+use crate::{AnyError, plan_text, score_text};
+
+pub struct Outcome {
+    pub text: String,
+    pub json: Value,
+    /// False if a gate failed.
+    pub passed: bool,
+}
+
+fn done(text: String, json: impl serde::Serialize) -> Result<Outcome, AnyError> {
+    Ok(Outcome { text, json: serde_json::to_value(json)?, passed: true })
+}
+
+pub fn run(command: &Command, runtime: &Runtime) -> Result<Outcome, AnyError> {
+    match command {
+        Command::Convert(args) => {
+            let (source, recipe) = source_and_recipe(&args.recipe, runtime)?;
+            let built = quantloom::convert(&source, &recipe, &args.output, args.force, runtime)?;
+            done(plan_text::converted(&args.output, &built), built)
+        }
+        Command::Plan(args) => plan(args, runtime),
+        Command::Calibrate(args) => {
+            let source = Source::open(&args.source, &Head::Keep, runtime)?;
+            let corpus = Corpus::leading(&source, args.corpus.calibration.as_deref(), args.corpus.tokens, runtime)?;
+            let made = quantloom::calibrate(&source, &corpus, args.sensitivity, &args.output, runtime)?;
+            done(
+                format!("wrote {}: {} entries from {} tokens\n", args.output.display(), made.entries, made.tokens),
+                made,
+            )
+        }
+        Command::Score(args) => score(args, runtime),
+        Command::Graft(args) => {
+            let grafted = quantloom::graft(&args.dir, &args.from, args.mtp_bits, runtime)?;
+            let (head, all) = (size(grafted.mtp_bytes), size(grafted.bytes));
+            done(format!("grafted an MTP head of {head} onto {}, which now takes {all}\n", args.dir.display()), grafted)
+        }
+        Command::Inspect { path } => inspect(path),
+    }
+}
+
+fn source_and_recipe(args: &args::RecipeArgs, runtime: &Runtime) -> Result<(Source, Recipe), AnyError> {
+    let target = match (args.size, args.bpw, &args.plan) {
+        (Some(bytes), ..) => Target::Size(bytes),
+        (_, Some(bpw), _) => Target::BitsPerWeight(bpw),
+        (.., Some(path)) => Target::Plan(Plan::read(path)?),
+        _ => Target::Uniform(Format::new(args.bits.unwrap_or(4), args.group.unwrap_or(64))?),
+    };
+    let recipe = Recipe {
+        policy: args.policy.as_deref().map(quantloom::load_policy).transpose()?,
+        floors_from: args.floors_from.clone(),
+        max_read_bytes: args.max_read,
+        imatrix: args.imatrix.clone(),
+        calibration: args.corpus.calibration.clone(),
+        tokens: args.corpus.tokens,
+        method: args.method.map(|method| match method {
+            args::Method::Stock => Method::Stock,
+            args::Method::Fit => Method::Fit,
+            args::Method::Compensated => Method::Compensated,
+        }),
+        dtype: args.dtype.map(|dtype| if matches!(dtype, args::Dtype::F16) { Dtype::F16 } else { Dtype::Bf16 }),
+        mtp_bits: args.mtp_bits,
+        metric: if matches!(args.metric, args::Metric::Raw) { Metric::Raw } else { Metric::Best },
+        solver: if matches!(args.solver, args::Solver::Greedy) { Solver::Greedy } else { Solver::Exact },
+        costs: args.costs.as_deref().map(CostTable::read).transpose()?,
+        sample_rows: args.sample_rows.get(),
+        ..Recipe::new(target)
+    };
+    let head = args.mtp.clone().map_or(if args.no_mtp { Head::Drop } else { Head::Keep }, Head::From);
+    Ok((Source::open(&args.source, &head, runtime)?, recipe))
+}
+
+fn plan(args: &args::Plan, runtime: &Runtime) -> Result<Outcome, AnyError> {
+    let (source, mut recipe) = source_and_recipe(&args.recipe, runtime)?;
+    // Naming the method asks for its costs even where the target leaves nothing to choose.
+    recipe.method = recipe.method.or((args.frontier || args.save_costs.is_some()).then(|| recipe.method()));
+    [&args.output, &args.save_costs].into_iter().flatten().try_for_each(|path| checkpoint::check_writable(path))?;
+    let planned = quantloom::plan(&source, &recipe, runtime)?;
+    args.output.iter().try_for_each(|path| planned.plan.write(path))?;
+    args.save_costs.iter().zip(&planned.costs).try_for_each(|(path, costs)| costs.write(path))?;
+    let (mut text, mut json) = (plan_text::plan(&planned.report), serde_json::to_value(&planned.report)?);
+    if args.frontier {
+        text += &plan_text::frontier(&planned.frontier, planned.report.cost_unit);
+        json["frontier"] = json!(planned.frontier);
+    }
+    done(text, json)
+}
+
+fn gates(args: &args::GateArgs, suite: bool) -> Option<Gates> {
+    let (default, limits) =
+        (Gates::default(), [args.max_kl, args.max_case_kl, args.max_ppl_ratio, args.max_case_ppl_ratio, args.min_top1]);
+    (args.gates || (suite && !args.no_gates) || limits.iter().any(Option::is_some)).then(|| Gates {
+        kl: args.max_kl.unwrap_or(default.kl),
+        case_kl: args.max_case_kl.unwrap_or(default.case_kl),
+        ppl_ratio: args.max_ppl_ratio.unwrap_or(default.ppl_ratio),
+        case_ppl_ratio: args.max_case_ppl_ratio.unwrap_or(default.case_ppl_ratio),
+        top1: args.min_top1.unwrap_or(default.top1),
+    })
+}
+
+fn score(args: &args::Score, runtime: &Runtime) -> Result<Outcome, AnyError> {
+    let open = |path| Source::open(path, &Head::Keep, runtime);
+    let (source, candidates) = (open(&args.source)?, args.candidates.iter().map(open).collect::<Result<Vec<_>, _>>()?);
+    let trial = match (&args.text, &args.suite) {
+        (Some(path), _) => Trial::of_text(&Text::of(&source)?, path, args.windows.get(), args.length)?,
+        (None, path) => {
+            Trial::of_suite(&Text::of(&source)?, &quantloom::load_suite(path.as_ref().ok_or("nothing to score on")?)?)?
+        }
+    };
+    let gates = gates(&args.gates, args.suite.is_some());
+    let options =
+        ScoreOptions { gates, reference: args.reference.clone(), save_reference: args.save_reference.clone() };
+    let report = quantloom::score(&source, &candidates, &trial, &options, runtime)?;
+
+    let advise = |candidate: &quantloom::CandidateReport| {
+        let rates: Vec<f64> =
+            candidate.mtp_acceptance.iter().flatten().map_while(|acceptance| acceptance.rate).collect();
+        let cycles: Vec<Cycle> = args.cycles.iter().take(rates.len() + 1).copied().map(Cycle::single_run).collect();
+        (cycles.len() > 1).then(|| mtp::advise(&rates, &cycles)).transpose()
+    };
+    let (advice, mut json) =
+        (report.candidates.iter().map(advise).collect::<Result<Vec<_>, _>>()?, serde_json::to_value(&report)?);
+    for (index, advice) in advice.iter().enumerate().filter(|(_, advice)| advice.is_some()) {
+        json["candidates"][index]["draft_depth"] = json!(advice);
+    }
+    Ok(Outcome { text: score_text::score(&report, &advice), json, passed: report.passed })
+}
+
+fn inspect(path: &Path) -> Result<Outcome, AnyError> {
+    let found = quantloom::inspect(path)?;
+    let shown = |value: &Value| match value {
+        Value::String(text) => text.clone(),
+        Value::Number(number) if number.is_f64() => format!("{:.3}", number.as_f64().unwrap_or_default()),
+        other => other.to_string(),
+    };
+    let mut text = format!("{}: {}, {} in {} file(s)\n", path.display(), found.kind, size(found.bytes), found.files);
+    text.extend(
+        found
+            .facts
+            .iter()
+            .filter(|fact| !fact.1.is_null())
+            .map(|(name, value)| format!("  {}: {}\n", name.replace('_', " "), shown(value))),
+    );
+    let types = found
+        .types
+        .iter()
+        .map(|(name, count)| vec![name.clone(), count.tensors.to_string(), count.parameters.to_string()]);
+    text += &table(&["type", "tensors", "parameters"], types);
+    text.extend(found.problems.iter().map(|problem| format!("problem: {problem}\n")));
+    done(text, found)
+}

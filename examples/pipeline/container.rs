@@ -1,0 +1,153 @@
+//! GGUF files, safetensors folders and MLX builds as one kind of store.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::affine::{self, Format, Packed};
+use crate::arch::{self, Naming, Store, StoreError};
+use crate::checkpoint::{BlockScales, Dtype, Reader};
+use crate::gguf::Gguf;
+use crate::{Result, mtp};
+
+pub(crate) enum Files {
+    Gguf(Gguf),
+    Safetensors(Reader),
+}
+
+/// How a safetensors tensor turns into floats.
+pub(crate) enum Coding {
+    Float,
+    Fp8(BlockScales),
+    Affine(Format),
+}
+
+pub(crate) struct Container {
+    pub files: Files,
+    /// Each tensor's decoded shape. Scales and biases are no tensors of their own here.
+    pub tensors: BTreeMap<String, (Vec<usize>, Coding)>,
+}
+
+impl Container {
+    pub fn gguf(gguf: Gguf) -> Self {
+        let tensors = gguf.tensors().iter().map(|t| (t.name.clone(), (t.shape.clone(), Coding::Float))).collect();
+        Self { files: Files::Gguf(gguf), tensors }
+    }
+
+    /// What is quantized follows from the tensors, never from a config that may describe an earlier life.
+    pub fn safetensors(reader: Reader, config: &Value) -> Result<Self> {
+        let quantization = &config["quantization_config"];
+        let block = [
+            &quantization["weight_block_size"],
+            &quantization["config_groups"]["group_0"]["weights"]["block_structure"],
+        ];
+        let block = block.into_iter().find_map(|block| serde_json::from_value(block.clone()).ok());
+        let (mut tensors, mut helpers) = (BTreeMap::new(), HashSet::new());
+        for (name, entry) in reader.entries() {
+            let (module, mut shape) = (name.strip_suffix(".weight").unwrap_or(name), entry.shape.clone());
+            let coding = match (BlockScales::find(&reader, name, block)?, entry.dtype) {
+                (Some(scales), _) => {
+                    helpers.extend([scales.name().to_owned(), format!("{module}.input_scale")]);
+                    Coding::Fp8(scales)
+                }
+                (None, Dtype::U32) => {
+                    let format = affine_format(&reader, config, module, &mut shape)
+                        .map_err(|cause| reader.error(name, cause))?;
+                    helpers.extend([format!("{module}.scales"), format!("{module}.biases")]);
+                    Coding::Affine(format)
+                }
+                _ => Coding::Float,
+            };
+            tensors.insert(name.clone(), (shape, coding));
+        }
+        tensors.retain(|name, _| !helpers.contains(name));
+        Ok(Self { files: Files::Safetensors(reader), tensors })
+    }
+
+    pub fn paths(&self) -> Vec<&Path> {
+        match &self.files {
+            Files::Gguf(gguf) => gguf.paths().collect(),
+            Files::Safetensors(reader) => reader.paths().collect(),
+        }
+    }
+
+    /// The stored size of everything outside the MTP head.
+    pub fn trunk_bytes(&self, layers: usize) -> u64 {
+        let in_trunk = |name: &str| !is_head_tensor(name, layers);
+        match &self.files {
+            Files::Gguf(gguf) => gguf.tensors().iter().filter(|t| in_trunk(&t.name)).map(|t| t.bytes()).sum(),
+            Files::Safetensors(reader) => reader.entries().iter().filter(|e| in_trunk(e.0)).map(|e| e.1.bytes).sum(),
+        }
+    }
+}
+
+/// Whether a stored name belongs to the MTP head of a model whose trunk has `layers` layers.
+pub(crate) fn is_head_tensor(name: &str, layers: usize) -> bool {
+    let block = name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse::<usize>().ok());
+    block.map_or_else(|| mtp::is_head_tensor(name), |block| block >= layers)
+}
+
+/// The format of a packed module. `shape` becomes the decoded one.
+fn affine_format(reader: &Reader, config: &Value, module: &str, shape: &mut [usize]) -> Result<Format, StoreError> {
+    let (bits, group) =
+        arch::module_quantization(config, module).map_err(|error| format!("is packed, but config.json's {error}"))?;
+    let (format, mut groups) = (Format::new(bits, group)?, shape.to_vec());
+    let (Some(words), Some(columns)) = (groups.last_mut(), shape.last_mut()) else { return Err("has no rows".into()) };
+    *columns = *words * 32 / bits;
+    let whole = format.words(*columns) == *words && columns.is_multiple_of(group);
+    *words = *columns / group;
+    let fits = |part| reader.entries().get(&format!("{module}.{part}")).is_some_and(|entry| entry.shape == groups);
+    if whole && fits("scales") && fits("biases") {
+        return Ok(format);
+    }
+    Err(format!("lacks scales and biases that fit {format}, which config.json gives it").into())
+}
+
+impl Store for Container {
+    fn naming(&self) -> Naming {
+        if matches!(self.files, Files::Gguf(_)) { Naming::Gguf } else { Naming::Safetensors }
+    }
+
+    fn names(&self) -> Vec<&str> {
+        self.tensors.keys().map(String::as_str).collect()
+    }
+
+    fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.tensors.get(name).map(|(shape, _)| shape.as_slice())
+    }
+
+    fn read(&self, name: &str, start: usize, out: &mut [f32]) -> Result<(), StoreError> {
+        let (shape, coding) = &self.tensors[name];
+        let columns = shape.last().copied().unwrap_or(1);
+        match (&self.files, coding) {
+            (Files::Gguf(gguf), _) => gguf.read_rows(name, start / columns..(start + out.len()) / columns, out)?,
+            (Files::Safetensors(reader), Coding::Float) => reader.read_f32(name, start, out)?,
+            (Files::Safetensors(reader), Coding::Fp8(scales)) => {
+                reader.read_f32(name, start, out)?;
+                scales.apply(reader, start, out)?;
+            }
+            (Files::Safetensors(reader), &Coding::Affine(format)) => {
+                let mut words = vec![0; format.words(out.len())];
+                reader.read(name, format.words(start), &mut words)?;
+                let part = |part: &str| {
+                    let mut values = vec![0.0; out.len() / format.group()];
+                    let name = format!("{}.{part}", name.trim_end_matches(".weight"));
+                    reader.read_f32(&name, start / format.group(), &mut values).map(|()| values)
+                };
+                Packed::new(format, columns, words, part("scales")?, part("biases")?)?.decode_into(out);
+            }
+        }
+        Ok(())
+    }
+
+    /// An MLX build is scored as it will run, and its loader adds the 1 in the stored type.
+    fn plus_one(&self, name: &str, stored: f32) -> f32 {
+        let Files::Safetensors(reader) = &self.files else { return stored + 1.0 };
+        match reader.entries()[name].dtype {
+            Dtype::BF16 if name.starts_with("language_model.") => affine::Dtype::Bf16.round(stored + 1.0),
+            Dtype::F16 if name.starts_with("language_model.") => affine::Dtype::F16.round(stored + 1.0),
+            _ => stored + 1.0,
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! The tokens that calibration runs on.
+
+use std::path::Path;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::arch::{Model, Weights};
+use crate::error::At;
+use crate::metrics::Suite;
+use crate::{Error, Result, Runtime, Source, Text, checkpoint};
+
+const BUILT_IN_TEXT: &str = include_str!("texts/calibration.txt");
+const BUILT_IN_CHATS: &str = include_str!("texts/chats.jsonl");
+
+pub(crate) const WINDOW: usize = 512;
+const SHORT_WINDOW: usize = 32;
+const HELD_BACK_WINDOWS: usize = 8;
+const MIN_TOKENS: usize = 32;
+const MAX_TOKENS: usize = 1 << 24;
+
+/// Windows of tokens to gather statistics on, and others to check the result on.
+#[derive(Clone, Debug)]
+pub struct Corpus {
+    /// The text's file name.
+    pub(crate) name: String,
+    pub(crate) windows: Vec<Vec<u32>>,
+    pub(crate) held_back: Vec<Vec<u32>>,
+}
+
+#[derive(Deserialize)]
+struct Line {
+    text: Option<String>,
+    messages: Option<Vec<Value>>,
+    tools: Option<Vec<Value>>,
+}
+
+/// 32,768, or more where each expert would otherwise see under 2,048.
+fn default_tokens(model: &Model) -> usize {
+    (2048.0 * model.sparsity()).max(32_768.0) as usize
+}
+
+impl Corpus {
+    /// The first `tokens` tokens of a text in windows of 512, as llama-imatrix takes them, with none held back.
+    ///
+    /// The text is the built-in one, or a file: a suite (`.json`), of which only the calibration cases are read, JSON
+    /// Lines (`.jsonl`) with `messages` or `text` on each line, or plain text.
+    ///
+    /// # Errors
+    /// If the file is malformed or has under 32 tokens, or `tokens` is outside 32 to 2^24.
+    pub fn leading(source: &Source, path: Option<&Path>, tokens: Option<usize>, runtime: &Runtime) -> Result<Self> {
+        let (mut corpus, wanted) = Self::whole(source, path, tokens)?;
+        corpus.windows.truncate(wanted.div_ceil(WINDOW));
+        Ok(corpus.cut_to(wanted, runtime))
+    }
+
+    /// As [`leading`](Self::leading), but with windows from all over the text, up to eight of them held back, and
+    /// `short_share` of the rest cut into windows of 32 for their many first tokens.
+    ///
+    /// # Errors
+    /// As `leading`.
+    pub fn spread(
+        source: &Source,
+        path: Option<&Path>,
+        tokens: Option<usize>,
+        short_share: f32,
+        runtime: &Runtime,
+    ) -> Result<Self> {
+        let (mut corpus, wanted) = Self::whole(source, path, tokens)?;
+        if let [only] = &corpus.windows[..] {
+            corpus.windows = only.chunks(only.len() * 7 / 8).map(<[u32]>::to_vec).collect();
+        }
+        let held = (corpus.windows.len() / 12).clamp(1, HELD_BACK_WINDOWS);
+        let (held_back, rest) = take_evenly(std::mem::take(&mut corpus.windows), held);
+        (corpus.windows, corpus.held_back) = (take_evenly(rest, wanted.div_ceil(WINDOW)).0, held_back);
+        let mut corpus = corpus.cut_to(wanted, runtime);
+        let short = (corpus.windows.len() as f32 * short_share) as usize;
+        let (short, long) = take_evenly(corpus.windows, short);
+        corpus.windows = long
+            .into_iter()
+            .chain(short.iter().flat_map(|window| window.chunks(SHORT_WINDOW).map(<[u32]>::to_vec)))
+            .collect();
+        Ok(corpus)
+    }
+
+    /// The number of tokens that statistics are gathered on.
+    pub fn tokens(&self) -> usize {
+        self.windows.iter().map(Vec::len).sum()
+    }
+
+    fn cut_to(mut self, wanted: usize, runtime: &Runtime) -> Self {
+        let surplus = self.tokens().saturating_sub(wanted);
+        if let Some(last) = self.windows.last_mut() {
+            last.truncate(last.len() - surplus);
+        }
+        if self.tokens() < wanted * 9 / 10 {
+            runtime.note(format!(
+                "{}: only {} of the {wanted} calibration tokens wanted are there; more text would do better",
+                self.name,
+                self.tokens()
+            ));
+        }
+        self
+    }
+
+    fn whole(source: &Source, path: Option<&Path>, tokens: Option<usize>) -> Result<(Self, usize)> {
+        let (text, wanted) = (Text::of(source)?, tokens.unwrap_or(default_tokens(source.model())));
+        if !(MIN_TOKENS..=MAX_TOKENS).contains(&wanted) {
+            return Err(Error::Refused(format!("calibration takes {MIN_TOKENS} to {MAX_TOKENS} tokens, not {wanted}")));
+        }
+        let stream = match path {
+            Some(path) => file_tokens(&text, path)?,
+            None => built_in_tokens(&text)?,
+        };
+        let name = path
+            .and_then(Path::file_name)
+            .map_or("the built-in text".into(), |name| name.to_string_lossy().into_owned());
+        if stream.len() < MIN_TOKENS {
+            return Err(Error::file(
+                path.unwrap_or(name.as_ref()),
+                format!("it has {} tokens, and calibration needs {MIN_TOKENS}", stream.len()),
+            ));
+        }
+        let mut windows: Vec<Vec<u32>> = stream.chunks(WINDOW).map(<[u32]>::to_vec).collect();
+        if let Some(bos) = text.bos()? {
+            windows.iter_mut().for_each(|window| window[0] = bos);
+        }
+        Ok((Self { name, windows, held_back: Vec::new() }, wanted))
+    }
+}
+
+/// `count` evenly spaced items, and the others.
+fn take_evenly<T>(items: Vec<T>, count: usize) -> (Vec<T>, Vec<T>) {
+    let (total, count, mut index) = (items.len(), count.min(items.len()), 0);
+    items.into_iter().partition(|_| {
+        index += 1;
+        (index * count + total / 2) / total > ((index - 1) * count + total / 2) / total
+    })
+}
+
+fn file_tokens(text: &Text, path: &Path) -> Result<Vec<u32>> {
+    let (contents, mut tokens) = (checkpoint::read_text(path)?, Vec::new());
+    match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+        Some("json") => {
+            for case in Suite::parse(&contents).at(path)?.calibration_cases().map(|case| case.case()) {
+                tokens.extend(text.case(case).map_err(|error| format!("case {:?}: {error}", case.id)).at(path)?.0);
+            }
+        }
+        Some("jsonl" | "ndjson") => {
+            for (number, line) in (1..).zip(contents.lines()).filter(|(_, line)| !line.trim().is_empty()) {
+                tokens.extend(line_tokens(text, line).map_err(|error| format!("line {number}: {error}")).at(path)?);
+            }
+        }
+        _ => tokens = text.encode(&contents)?,
+    }
+    Ok(tokens)
+}
+
+fn line_tokens(text: &Text, line: &str) -> Result<Vec<u32>> {
+    match serde_json::from_str(line).map_err(|error| Error::Refused(error.to_string()))? {
+        Line { text: None, messages: Some(messages), tools } => {
+            text.encode(&text.render(&messages, tools.as_deref(), false)?)
+        }
+        Line { text: Some(plain), messages: None, .. } => text.encode(&format!("{plain}\n\n")),
+        _ => Err(Error::Refused("it needs either \"messages\" or \"text\"".into())),
+    }
+}
+
+/// The text's pieces with the chats dealt in between. A model whose template cannot show a chat reads it as JSON.
+fn built_in_tokens(text: &Text) -> Result<Vec<u32>> {
+    let (pieces, mut chats, mut tokens) =
+        (Vec::from_iter(BUILT_IN_TEXT.split_inclusive("\n\n\n")), BUILT_IN_CHATS.lines(), Vec::new());
+    for run in pieces.chunks((pieces.len() / BUILT_IN_CHATS.lines().count()).max(1)) {
+        tokens.extend(text.encode(&run.concat())?);
+        if let Some(chat) = chats.next() {
+            tokens.extend(line_tokens(text, chat).or_else(|_| text.encode(chat))?);
+        }
+    }
+    Ok(tokens)
+}

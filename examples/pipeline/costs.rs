@@ -1,0 +1,171 @@
+//! The cost table: what each format of each tensor would do to the model.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use ndarray::Array2;
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+
+use crate::affine::Format;
+use crate::arch::{Model, Role, Tensor, Weights};
+use crate::imatrix::{sample_rows, typical_energy, weighted_squares};
+use crate::output::{round_alone, rounding_error};
+use crate::plan::{VERSION, each_named, read_versioned, write_json};
+use crate::{Method, Metric, Recipe, Result, Runtime, Source, Statistics};
+
+/// What a table's costs measure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Unit {
+    /// Nats of KL per token, from measured sensitivity.
+    Nats,
+    /// Error relative to the tensor's own output, times a weight for its role.
+    RoleWeighted,
+    /// Mean squared output error.
+    Raw,
+}
+
+/// The cost of one format.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Cost {
+    /// The format.
+    pub format: Format,
+    /// Its cost. Float costs nothing.
+    pub cost: f64,
+}
+
+/// The cost of every format of every trunk matrix, by MLX module path.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CostTable {
+    version: u32,
+    /// What the costs measure.
+    pub unit: Unit,
+    /// The formats on offer, and their costs.
+    #[serde(deserialize_with = "each_named")]
+    pub tensors: BTreeMap<String, Vec<Cost>>,
+}
+
+/// The KL that a given relative error in a tensor of this role causes, up to a factor. `docs/method.md` has the source.
+fn role_weight(model: &Model, tensor: &Tensor) -> f64 {
+    match tensor.role {
+        Role::Head => 2.5 * model.layers as f64,
+        Role::Embedding => 0.2 * model.layers as f64,
+        Role::AttnQ | Role::AttnK => 0.5,
+        Role::AttnV | Role::SsmQkv => 1.4,
+        Role::AttnOut | Role::SsmOut => 1.0,
+        Role::MlpGate | Role::ExpertGate | Role::SharedGate | Role::SsmGate => 1.0,
+        Role::MlpUp | Role::ExpertUp | Role::SharedUp => 1.5,
+        Role::MlpDown | Role::ExpertDown | Role::SharedDown => 2.5,
+        _ => 1.0,
+    }
+}
+
+impl CostTable {
+    /// Rounds a sample of each tensor's rows in every format, and prices the errors.
+    ///
+    /// # Errors
+    /// If weights or statistics cannot be read, or a weight does not fit the 16-bit type.
+    pub fn measure(source: &Source, statistics: &Statistics, recipe: &Recipe, runtime: &Runtime) -> Result<Self> {
+        let unit = match recipe.metric {
+            Metric::Raw => Unit::Raw,
+            Metric::Best if statistics.has_sensitivity() => Unit::Nats,
+            Metric::Best => Unit::RoleWeighted,
+        };
+        let matrices: Vec<&Tensor> = source.model().trunk().filter(|tensor| tensor.is_matrix()).collect();
+        runtime.progress.stage("pricing formats", matrices.len() as u64);
+        let price = |tensor: &Tensor| {
+            let costs = tensor_costs(source, statistics, tensor, unit, recipe)?;
+            runtime.progress.advance(1);
+            Ok((tensor.module().to_owned(), costs))
+        };
+        Ok(Self { version: VERSION, unit, tensors: matrices.into_par_iter().map(price).collect::<Result<_>>()? })
+    }
+
+    /// A table in which every format is free: enough to learn what the constraints allow.
+    pub(crate) fn blank(model: &Model, unit: Unit) -> Self {
+        let free = |t: &Tensor| {
+            (t.module().to_owned(), Format::all_for(t.columns()).map(|format| Cost { format, cost: 0.0 }).collect())
+        };
+        Self { version: VERSION, unit, tensors: model.trunk().filter(|tensor| tensor.is_matrix()).map(free).collect() }
+    }
+
+    /// Reads a cost table.
+    ///
+    /// # Errors
+    /// If it is malformed or has another version.
+    pub fn read(path: &Path) -> Result<Self> {
+        read_versioned(path)
+    }
+
+    /// Writes a cost table.
+    ///
+    /// # Errors
+    /// If the file system fails.
+    pub fn write(&self, path: &Path) -> Result<()> {
+        write_json(path, self)
+    }
+}
+
+fn tensor_costs(
+    source: &Source,
+    statistics: &Statistics,
+    tensor: &Tensor,
+    unit: Unit,
+    recipe: &Recipe,
+) -> Result<Vec<Cost>> {
+    let sensitivity = match (unit, statistics.sensitivity(tensor)?) {
+        (Unit::Nats, None) => {
+            return Err(crate::Error::Refused(format!("the imatrix has no sensitivity for {:?}", tensor.gguf_name)));
+        }
+        (Unit::Nats, sensitivity) => sensitivity,
+        _ => None,
+    };
+    // An expert counts as much as it is used. One that calibration never reached will still be used a little.
+    let mut shares = match (&sensitivity, statistics.importance(tensor)?) {
+        (Some(sensitivity), _) => sensitivity.expert_totals(),
+        (None, Some(importance)) => importance.counts().iter().map(|count| count + 1.0).collect(),
+        (None, None) => vec![1.0; tensor.experts()],
+    };
+    let total = shares.iter().sum::<f32>().max(f32::MIN_POSITIVE);
+    shares.iter_mut().for_each(|share| *share /= total);
+    let (importance, experts) = (statistics.columns(tensor)?, sample_rows(&shares, (recipe.sample_rows / 4).max(1)));
+    let rows_each = recipe.sample_rows.saturating_mul(experts.len().min(2)).div_ceil(experts.len().max(1));
+
+    let mut costs: Vec<Cost> = Format::all_for(tensor.columns()).map(|format| Cost { format, cost: 0.0 }).collect();
+    for (expert, mass) in experts {
+        let columns = importance[expert].clone().unwrap_or_else(|| vec![1.0; tensor.columns()]);
+        let rows =
+            sensitivity.as_ref().map_or_else(|| vec![1.0; tensor.outputs()], |sensitivity| sensitivity.rows(expert));
+        let (mut errors, mut energy) = (vec![0.0; costs.len()], 0.0);
+        for sample in sample_rows(&rows, rows_each).chunks(256) {
+            let mut weights = Array2::zeros((sample.len(), tensor.columns()));
+            for (out, (row, _)) in weights.rows_mut().into_iter().zip(sample) {
+                let row = tensor.expert_rows(expert).start + row;
+                source.read_rows(tensor.id, row..row + 1, out.into_slice().expect("rows are contiguous"))?;
+            }
+            let scaled_up =
+                |values: Vec<f64>| values.iter().zip(sample).map(|(value, (_, mass))| value * mass).sum::<f64>();
+            energy += scaled_up(typical_energy(weights.view(), &columns));
+            for (error, cost) in errors.iter_mut().zip(&costs) {
+                let packed = round_alone(weights.view(), cost.format, recipe.dtype(), recipe.method(), Some(&columns));
+                let decoded = packed.map_err(|error| rounding_error(source, tensor, &error))?.decode();
+                *error += scaled_up(weighted_squares((decoded - &weights).view(), &columns));
+            }
+        }
+        for (cost, error) in costs.iter_mut().zip(errors) {
+            cost.cost += match &sensitivity {
+                Some(sensitivity) => {
+                    let compensated = recipe.method() == Method::Compensated;
+                    let share = if compensated { sensitivity.compensated_share(cost.format.bits()) } else { 1.0 };
+                    error * mass / f64::from(shares[expert]) * f64::from(share)
+                }
+                None if unit == Unit::Raw => error * mass,
+                None => error / energy.max(f64::MIN_POSITIVE) * mass * role_weight(source.model(), tensor),
+            };
+        }
+    }
+    Ok(costs)
+}

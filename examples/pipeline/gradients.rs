@@ -1,0 +1,331 @@
+//! The backward sweep of calibration: what errors cost, and which tokens and directions matter.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Mutex;
+
+use ndarray::ArrayView2;
+use rayon::prelude::*;
+
+use crate::affine::{self, Compensator, Dtype, Format, OutputMetric};
+use crate::arch::{Block, Core, Model, Tensor, TensorId, Weights};
+use crate::forward::{Batch, Matrix, Observer, Precision, Route, Runner, Site, Tape};
+use crate::imatrix::{Hessian, PanelHessian, Sensitivity, row_squares};
+use crate::output::rounding_error;
+use crate::{Result, Runtime, Source, Statistics, Tuning};
+
+const LABEL_SEED: u64 = 0x5eed;
+/// Enough tokens per column to tell how much a tensor gains from compensation.
+const PROBE_TOKENS: f64 = 8.0;
+
+/// What compensated rounding needs from the backward sweep.
+pub(crate) struct Findings {
+    /// For each block, each token's squared gradient norm at the input projections and at the sum of the branches.
+    pub token_norms: Vec<[Vec<f32>; 2]>,
+    /// The same at the logits.
+    pub head_norms: Vec<f32>,
+    /// The Hessian of the embedding's columns: over its lookups and, if it is tied, its use as the head.
+    pub embedding: Hessian,
+    /// Under `(tensor, panel)`, the second moments of the gradients at a projection's outputs.
+    panels: Tape,
+    panel_counts: HashMap<TensorId, usize>,
+}
+
+impl Findings {
+    pub fn output_metric(&self, tensor: TensorId, tuning: &Tuning) -> Result<Option<OutputMetric>> {
+        let (Some(&count), Some(damping)) = (self.panel_counts.get(&tensor), tuning.output_damping) else {
+            return Ok(None);
+        };
+        let panels: Vec<Matrix> = (0..count).map(|panel| self.panels.get((tensor, panel))).collect::<Result<_, _>>()?;
+        Ok(OutputMetric::new(&panels, damping).ok())
+    }
+}
+
+/// The projections whose output errors interact. Those in front of a SwiGLU hardly do: its gating decorrelates them.
+fn with_panels(block: &Block) -> impl Iterator<Item = TensorId> {
+    let mixers = block.branches.iter().filter(|branch| !matches!(branch.core, Core::Swiglu));
+    mixers.flat_map(|branch| branch.inputs.iter().copied()).chain(block.branches.iter().map(|branch| branch.output))
+}
+
+fn panel_bytes(model: &Model, block: &Block) -> u64 {
+    with_panels(block).map(|tensor| PanelHessian::bytes(model[tensor].outputs())).sum()
+}
+
+/// What the sweep leaves on its tape.
+pub(crate) fn kept_bytes(model: &Model) -> u64 {
+    model.blocks.iter().map(|block| panel_bytes(model, block)).sum()
+}
+
+/// What the sweep holds beside the backward pass itself.
+pub(crate) fn working_bytes(model: &Model) -> u64 {
+    let probes = |block: &Block| {
+        block.branches.iter().map(|b| 20 * (model.hidden.pow(2) + model[b.output].columns().pow(2)) as u64).sum::<u64>()
+    };
+    model.blocks.iter().map(|block| 3 * panel_bytes(model, block) + probes(block)).max().unwrap_or(0)
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().expect("no observer panics")
+}
+
+/// Each token's row, squared gradient norm and squared route weight.
+type Norms = Vec<(usize, f32, f32)>;
+
+/// Watches the gradients of one block, or of the head.
+#[derive(Default)]
+struct Watcher {
+    tokens: usize,
+    power: f32,
+    sensitivities: BTreeMap<TensorId, Mutex<Sensitivity>>,
+    /// The projections that read the block's input.
+    readers: Vec<TensorId>,
+    /// Kept apart by site and summed at the end, so that the order of the calls does not matter.
+    input_norms: Mutex<BTreeMap<Site, Norms>>,
+    output_norms: Mutex<Vec<f32>>,
+    panels: BTreeMap<TensorId, Mutex<PanelHessian>>,
+    summed_panels: Option<Mutex<PanelHessian>>,
+    /// A sample of the input Hessians, to measure what compensation gains.
+    probes: BTreeMap<Site, Mutex<Hessian>>,
+}
+
+impl Watcher {
+    fn new<'a>(
+        tensors: impl Iterator<Item = &'a Tensor>,
+        readers: Vec<TensorId>,
+        tokens: usize,
+        tuning: &Tuning,
+    ) -> Self {
+        let sensitivities =
+            tensors.map(|t| (t.id, Sensitivity::new(t.experts(), t.outputs(), t.columns()).into())).collect();
+        Self { tokens, power: tuning.token_power, sensitivities, readers, ..Self::default() }
+    }
+
+    fn of_block(model: &Model, block: &Block, statistics: &Statistics, tokens: usize, tuning: &Tuning) -> Result<Self> {
+        let readers: Vec<TensorId> = block.branches.iter().flat_map(|branch| branch.inputs.clone()).collect();
+        let others = block.branches.iter().flat_map(|branch| branch.gate.tensor().into_iter().chain([branch.output]));
+        let mut watcher = Self::new(others.chain(readers.clone()).map(|id| &model[id]), readers, tokens, tuning);
+        let panels = with_panels(block).filter(|tensor| watcher.readers.contains(tensor));
+        watcher.panels = panels.map(|tensor| (tensor, PanelHessian::new(model[tensor].outputs()).into())).collect();
+        watcher.summed_panels = Some(PanelHessian::new(model.hidden).into());
+        for branch in &block.branches {
+            let counts = statistics
+                .importance(&model[branch.output])?
+                .map(|importance| importance.counts().to_vec())
+                .unwrap_or_default();
+            let mut experts: Vec<usize> = (0..counts.len()).collect();
+            experts.sort_by(|&a, &b| counts[b].total_cmp(&counts[a]));
+            // Well used, but not the most: that one often holds the attention sink.
+            let expert = experts.get(experts.len() / 4).copied().unwrap_or(0);
+            let probes = [branch.inputs[0], branch.output]
+                .map(|tensor| (Site { tensor, expert }, Hessian::new(model[tensor].columns()).into()));
+            watcher.probes.extend(probes);
+        }
+        Ok(watcher)
+    }
+
+    /// Each token's squared gradient norm at the readers, per unit of route weight.
+    fn input_norms(&self) -> Vec<f32> {
+        let mut sums = vec![(0.0, 0.0); self.tokens];
+        for &(row, norm, weight) in locked(&self.input_norms).values().flatten() {
+            sums[row] = (sums[row].0 + norm, sums[row].1 + weight);
+        }
+        sums.into_iter().map(|(norm, weight)| norm / weight.max(1e-12)).collect()
+    }
+}
+
+impl Observer for Watcher {
+    fn gradients(
+        &self,
+        site: Site,
+        batch: &Batch,
+        route: &Route,
+        first_row: usize,
+        inputs: ArrayView2<f32>,
+        gradients: ArrayView2<f32>,
+    ) {
+        let norms =
+            locked(&self.sensitivities[&site.tensor]).add(site.expert, first_row, inputs, gradients, self.tokens);
+        if let Some(panels) = self.panels.get(&site.tensor) {
+            locked(panels).add(gradients);
+        }
+        if let Some(mut probe) = self.probes.get(&site).map(locked)
+            && probe.effective_inputs() < PROBE_TOKENS * inputs.ncols() as f64
+        {
+            probe.add(inputs, &norms.iter().map(|norm| norm.powf(self.power)).collect::<Vec<_>>(), None);
+        }
+        if self.readers.contains(&site.tensor) {
+            let mut all = locked(&self.input_norms);
+            let kept = all.entry(site).or_default();
+            if first_row == 0 {
+                kept.extend(
+                    route
+                        .rows
+                        .iter()
+                        .zip(&route.weights)
+                        .map(|(row, weight)| (batch.first + row, 0.0, weight * weight)),
+                );
+            }
+            kept.iter_mut().rev().zip(norms.iter().rev()).for_each(|(kept, norm)| kept.1 += norm);
+        }
+    }
+
+    fn summed_gradients(&self, _: &Batch, gradients: ArrayView2<f32>) {
+        locked(&self.output_norms).extend(row_squares(gradients));
+        self.summed_panels.iter().for_each(|panels| locked(panels).add(gradients));
+    }
+}
+
+/// Runs the gradient of sampled labels back through the saved `states`, and adds each tensor's sensitivity to
+/// `statistics`. `scratch` holds the gradients on their way, and `panels` keeps the output Hessians.
+pub(crate) fn sweep(
+    source: &Source,
+    batches: &[Batch],
+    [states, scratch]: [&Tape; 2],
+    panels: Tape,
+    tuning: &Tuning,
+    statistics: &mut Statistics,
+    runtime: &Runtime,
+) -> Result<Findings> {
+    let (model, tokens) = (source.model(), batches.last().map_or(0, |batch| batch.span().end));
+    runtime.progress.stage("backward sweep", ((model.blocks.len() + 1) * batches.len()) as u64);
+    let mut head =
+        Watcher::new([&model[model.head], &model[model.embedding]].into_iter(), vec![model.head], tokens, tuning);
+    for (index, batch) in batches.iter().enumerate() {
+        let last = states.get((model.blocks.len(), index))?;
+        scratch.put(
+            (0, index),
+            Runner::new(source).observed_by(&head).head_backward(batch, &last, LABEL_SEED)?.1,
+            Precision::Exact,
+        )?;
+        runtime.progress.advance(1);
+    }
+    let embedding = Hessian::new(model.hidden);
+    let mut findings = Findings {
+        token_norms: Vec::new(),
+        head_norms: head.input_norms(),
+        embedding,
+        panels,
+        panel_counts: HashMap::new(),
+    };
+
+    for (number, block) in model.blocks.iter().enumerate().rev() {
+        let watcher = Watcher::of_block(model, block, statistics, tokens, tuning)?;
+        for (index, batch) in batches.iter().enumerate() {
+            let runner = Runner::new(source).observed_by(&watcher);
+            let gradients =
+                runner.block_backward(block, batch, &states.get((number, index))?, scratch.take((0, index))?)?;
+            scratch.put((0, index), gradients, Precision::Exact)?;
+            runtime.progress.advance(1);
+        }
+        findings.token_norms.insert(0, [watcher.input_norms(), locked(&watcher.output_norms).clone()]);
+        finish_block(source, block, watcher, tuning, &mut findings, statistics)?;
+    }
+
+    // The embedding's columns meet gradients where it is looked up, and final states where it is the head.
+    let mean = findings.head_norms.iter().sum::<f32>() / tokens as f32;
+    let head_weights: Vec<f32> =
+        tuning.token_weights().of(&findings.head_norms, []).iter().map(|weight| weight * mean).collect();
+    let mut head_hessian = Hessian::new(model.hidden);
+    for (index, batch) in batches.iter().enumerate() {
+        let gradients = scratch.take((0, index))? * model.embedding_scale;
+        locked(&head.sensitivities[&model.embedding]).add_lookups(&batch.tokens, gradients.view(), tokens);
+        findings.embedding.add(gradients.view(), &vec![1.0; batch.tokens.len()], None);
+        let last = Runner::new(source).norm(model.final_norm, states.get((model.blocks.len(), index))?)?;
+        let hessian = if model.head == model.embedding { &mut findings.embedding } else { &mut head_hessian };
+        hessian.add(last.view(), &head_weights[batch.span()], None);
+    }
+    while let Some((id, sensitivity)) = head.sensitivities.pop_first() {
+        let hessian = if id == model.embedding { &findings.embedding } else { &head_hessian };
+        let mut sensitivity = sensitivity.into_inner().expect("no observer panics");
+        sensitivity.compensated = compensated_shares(source, &[id], 0, hessian.clone(), tuning)?[0];
+        statistics.insert_sensitivity(&model[id], sensitivity);
+    }
+    Ok(findings)
+}
+
+/// Keeps a block's output Hessians, and stores its sensitivities with what compensation leaves of them.
+fn finish_block(
+    source: &Source,
+    block: &Block,
+    watcher: Watcher,
+    tuning: &Tuning,
+    findings: &mut Findings,
+    statistics: &mut Statistics,
+) -> Result<()> {
+    for tensor in with_panels(block) {
+        let panels = watcher
+            .panels
+            .get(&tensor)
+            .or(watcher.summed_panels.as_ref())
+            .map(|panels| locked(panels).matrices())
+            .unwrap_or_default();
+        findings.panel_counts.insert(tensor, panels.len());
+        (0..)
+            .zip(panels)
+            .try_for_each(|(index, panel)| findings.panels.put((tensor, index), panel, Precision::Exact))?;
+    }
+    let measure = |(site, probe): (Site, Mutex<Hessian>)| {
+        let sharing = block
+            .branches
+            .iter()
+            .find(|branch| branch.inputs[0] == site.tensor)
+            .map_or(vec![site.tensor], |b| b.inputs.clone());
+        let shares =
+            compensated_shares(source, &sharing, site.expert, probe.into_inner().expect("no observer panics"), tuning)?;
+        Ok(sharing.into_iter().zip(shares).collect::<Vec<_>>())
+    };
+    let shares: Vec<Vec<_>> = watcher.probes.into_par_iter().map(measure).collect::<Result<_>>()?;
+    let shares: HashMap<TensorId, [f32; 3]> = shares.into_iter().flatten().collect();
+    for (id, sensitivity) in watcher.sensitivities {
+        let mut sensitivity = sensitivity.into_inner().expect("no observer panics");
+        let across_rows = findings.output_metric(id, tuning)?.map_or(1.0, |metric| metric.remaining_share());
+        sensitivity.compensated = shares.get(&id).unwrap_or(&[1.0; 3]).map(|share| share * across_rows);
+        statistics.insert_sensitivity(&source.model()[id], sensitivity);
+    }
+    Ok(())
+}
+
+/// For tensors that read the same inputs: the cost of compensated rounding over that of a fit, at 2, 3 and 4 bits,
+/// measured on a sample of one expert's rows.
+fn compensated_shares(
+    source: &Source,
+    tensors: &[TensorId],
+    expert: usize,
+    mut hessian: Hessian,
+    tuning: &Tuning,
+) -> Result<Vec<[f32; 3]>> {
+    const ROWS: usize = 64;
+    let model = source.model();
+    let Some(group) =
+        Format::all_for(model[tensors[0]].columns()).map(Format::group).filter(|&group| group <= 64).max()
+    else {
+        return Ok(vec![[1.0; 3]; tensors.len()]);
+    };
+    hessian.shrink(None, tuning.shrinkage);
+    let matrix = hessian.matrix();
+    let (diagonal, compensator) = (
+        matrix.diag().to_vec(),
+        Compensator::new(matrix.view(), group, tuning.damping).expect("the width was checked"),
+    );
+    let measure = |&id: &TensorId| {
+        let (tensor, rows) = (&model[id], model[id].expert_rows(expert));
+        let sample = rows.clone().step_by(rows.len().div_ceil(ROWS)).map(|row| source.rows(id, row..row + 1));
+        let sample = sample.collect::<Result<Vec<_>, _>>()?.concat();
+        let weights = ArrayView2::from_shape((sample.len() / tensor.columns(), tensor.columns()), &sample)
+            .expect("whole rows were read");
+        let cost =
+            |packed: affine::Packed| compensator.row_costs((packed.decode() - weights).view()).iter().sum::<f32>();
+        let share = |bits| {
+            let format = Format::new(bits, group)?;
+            let fitted = cost(affine::fit(
+                weights,
+                format,
+                Dtype::Bf16,
+                Some(&diagonal[..]).filter(|_| !compensator.repaired()),
+            )?);
+            let compensated = cost(compensator.round(weights, format, Dtype::Bf16, tuning.effort(), None)?);
+            Ok(if fitted > 0.0 { compensated / fitted } else { 1.0 })
+        };
+        (|| Ok([share(2)?, share(3)?, share(4)?]))().map_err(|error| rounding_error(source, tensor, &error))
+    };
+    tensors.par_iter().map(measure).collect()
+}

@@ -1,0 +1,171 @@
+//! What a plan looks like on disk, and writing rows into it.
+
+use ndarray::ArrayView2;
+use rayon::prelude::*;
+use serde_json::Value;
+
+use crate::affine::{self, Dtype, Format, Packed};
+use crate::arch::{self, Model, Tensor, Weights};
+use crate::checkpoint::{self, Layout, Shards, Spec};
+use crate::{Error, Method, Plan, Result, Runtime, Source, Statistics, mtp};
+
+/// Weights per band: small enough to stay in cache between decoding and rounding.
+const BAND_WEIGHTS: usize = 64 << 10;
+
+pub(crate) fn tensor_bytes(tensor: &Tensor, format: Option<Format>) -> u64 {
+    format.map_or(tensor.values() as u64 * if tensor.keep_f32 { 4 } else { 2 }, |format| format.bytes(tensor.values()))
+}
+
+pub(crate) fn stored_type(dtype: Dtype) -> checkpoint::Dtype {
+    match dtype {
+        Dtype::Bf16 => checkpoint::Dtype::BF16,
+        Dtype::F16 => checkpoint::Dtype::F16,
+    }
+}
+
+/// The stored tensors of the trunk or of the MTP head. A model with a head is stored in the raw form.
+pub(crate) fn specs(model: &Model, plan: &Plan, head: bool) -> Vec<Spec> {
+    let (mut specs, float) = (Vec::new(), stored_type(plan.dtype));
+    for tensor in model.tensors().iter().filter(|tensor| tensor.mtp == head) {
+        let shape = if model.mtp.is_some() { tensor.raw_shape() } else { tensor.shape.clone() };
+        let Some(format) = plan.format(tensor) else {
+            specs.push(Spec::new(&tensor.name, if tensor.keep_f32 { checkpoint::Dtype::F32 } else { float }, &shape));
+            continue;
+        };
+        let wide = |columns: usize| [&shape[..shape.len() - 1], &[columns]].concat();
+        specs.push(Spec::new(&tensor.name, checkpoint::Dtype::U32, &wide(format.words(tensor.columns()))));
+        specs.extend(["scales", "biases"].map(|part| {
+            Spec::new(format!("{}.{part}", tensor.module()), float, &wide(tensor.columns() / format.group()))
+        }));
+    }
+    specs
+}
+
+pub(crate) fn layout(model: &Model, plan: &Plan) -> Layout {
+    let trunk = Layout::new(specs(model, plan, false), Layout::SHARD_BYTES);
+    trunk.with_shard(mtp::SHARD, specs(model, plan, true)).with_parameters(model.parameters())
+}
+
+/// Makes `config` declare the model's head and its formats, or none.
+pub(crate) fn declare_head(config: &mut Value, source: &Source, plan: &Plan) -> Result<()> {
+    let model = source.model();
+    mtp::remove_from_config(config);
+    if model.mtp.is_none() {
+        return Ok(());
+    }
+    if !model.has_raw_form() {
+        let cause =
+            "with no delta-net convolution, loaders disagree on the norms of a build with an MTP head; use --no-mtp";
+        return Err(Error::file(source.path(), cause));
+    }
+    let module = |t: &Tensor| {
+        plan.format(t).map(|f| mtp::Module { path: t.module().to_owned(), bits: f.bits(), group: f.group() })
+    };
+    mtp::graft_config(
+        config,
+        &model.tensors().iter().filter(|tensor| tensor.mtp).filter_map(module).collect::<Vec<_>>(),
+    );
+    Ok(())
+}
+
+pub(crate) fn config(source: &Source, plan: &Plan, stop_tokens: &[u64]) -> Result<Value> {
+    let mut config = arch::mlx_config(&source.config, source.model())?;
+    let modules =
+        source.model().trunk().filter_map(|t| plan.format(t).map(|format| (t.module(), format.bits(), format.group())));
+    arch::set_quantization(&mut config, &modules.collect::<Vec<_>>());
+    declare_head(&mut config, source, plan)?;
+    if !stop_tokens.is_empty() {
+        config["eos_token_id"] = stop_tokens.into();
+    }
+    if let Some(fields) = config.as_object_mut() {
+        fields
+            .iter_mut()
+            .filter(|(key, _)| key.ends_with("torch_dtype") || *key == "dtype")
+            .for_each(|(_, value)| *value = plan.dtype.to_string().into());
+    }
+    Ok(config)
+}
+
+/// Rounds each group by itself: as MLX does, or for any other method by a fit.
+pub(crate) fn round_alone(
+    weights: ArrayView2<f32>,
+    format: Format,
+    dtype: Dtype,
+    method: Method,
+    importance: Option<&[f32]>,
+) -> Result<Packed, affine::Error> {
+    if method == Method::Stock {
+        affine::stock(weights, format, dtype)
+    } else {
+        affine::fit(weights, format, dtype, importance)
+    }
+}
+
+pub(crate) fn rounding_error(source: &Source, tensor: &Tensor, error: &affine::Error) -> Error {
+    Error::file(source.path(), format!("tensor {:?}: {error}", tensor.name))
+}
+
+/// Fills a build's shards from a source.
+pub(crate) struct Writer<'a> {
+    pub source: &'a Source,
+    pub plan: &'a Plan,
+    pub shards: &'a Shards,
+    pub runtime: &'a Runtime<'a>,
+}
+
+impl Writer<'_> {
+    fn encode(&self, tensor: &Tensor, values: &[f32]) -> Result<Vec<u16>> {
+        self.plan.dtype.encode(values).map_err(|error| rounding_error(self.source, tensor, &error))
+    }
+
+    pub fn write_packed(&self, tensor: &Tensor, first_row: usize, packed: &Packed) -> Result<()> {
+        let (start, format) = (first_row * tensor.columns(), packed.format());
+        self.shards.write(&tensor.name, format.words(start), packed.words())?;
+        for (part, values) in [("scales", packed.scales()), ("biases", packed.biases())] {
+            self.shards.write(
+                &format!("{}.{part}", tensor.module()),
+                start / format.group(),
+                &self.encode(tensor, values)?,
+            )?;
+        }
+        self.runtime.progress.advance((packed.scales().len() * format.group()) as u64);
+        Ok(())
+    }
+
+    pub fn write_floats(&self, tensor: &Tensor, first_row: usize, mut values: Vec<f32>) -> Result<()> {
+        if self.source.model().mtp.is_some() {
+            tensor.to_raw_form(&mut values);
+        }
+        match (first_row * tensor.columns(), tensor.keep_f32) {
+            (start, true) => self.shards.write(&tensor.name, start, &values)?,
+            (start, false) => self.shards.write(&tensor.name, start, &self.encode(tensor, &values)?)?,
+        }
+        self.runtime.progress.advance(values.len() as u64);
+        Ok(())
+    }
+
+    /// Streams whole tensors through a rounding that needs no Hessian, a band of rows at a time.
+    pub fn write_tensors<'t>(
+        &self,
+        tensors: impl Iterator<Item = &'t Tensor>,
+        method: Method,
+        statistics: &Statistics,
+    ) -> Result<()> {
+        // Threads work on different tensors as far as they can, since writes to one stretch of a file queue up.
+        tensors.collect::<Vec<_>>().into_par_iter().try_for_each(|tensor| {
+            let (importance, columns) = (statistics.columns(tensor)?, tensor.columns());
+            let band_rows = (BAND_WEIGHTS / columns).max(16);
+            let bands = tensor.outputs().div_ceil(band_rows);
+            (0..tensor.experts() * bands).into_par_iter().try_for_each(|index| {
+                let (expert, all) = (index / bands, tensor.expert_rows(index / bands));
+                let first = all.start + index % bands * band_rows;
+                let values = self.source.rows(tensor.id, first..all.end.min(first + band_rows))?;
+                let Some(format) = self.plan.format(tensor) else { return self.write_floats(tensor, first, values) };
+                let weights =
+                    ArrayView2::from_shape((values.len() / columns, columns), &values).expect("whole rows were read");
+                let packed = round_alone(weights, format, self.plan.dtype, method, importance[expert].as_deref());
+                self.write_packed(tensor, first, &packed.map_err(|error| rounding_error(self.source, tensor, &error))?)
+            })
+        })
+    }
+}

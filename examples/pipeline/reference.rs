@@ -1,0 +1,84 @@
+//! A source's final hidden states on a trial, saved so that later runs need only its head.
+
+use std::path::Path;
+
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+
+use crate::arch::{self, Weights};
+use crate::checkpoint::{self, Dtype, FileDigest, Layout, Reader, Spec, sha256};
+use crate::forward::{Batch, Matrix, Precision, Tape};
+use crate::plan::VERSION;
+use crate::{Error, Result, Source, Trial};
+
+const KEY: &str = "quantloom.reference";
+const STATES: &str = "states";
+
+/// What a reference was computed from.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Identity {
+    version: u32,
+    config_sha256: String,
+    weights_sha256: Vec<String>,
+    tokens_sha256: String,
+}
+
+impl Identity {
+    pub fn of(source: &Source, trial: &Trial) -> Result<Self> {
+        let mut config = arch::mlx_config(&source.config, source.model())?;
+        config.sort_all_objects();
+        let weights = source.weight_files().into_par_iter().map(|path| Ok(FileDigest::of(path)?.sha256));
+        Ok(Self {
+            version: VERSION,
+            config_sha256: sha256(config.to_string().as_bytes()),
+            weights_sha256: weights.collect::<Result<_>>()?,
+            tokens_sha256: sha256(serde_json::json!(trial.sequences()).to_string().as_bytes()),
+        })
+    }
+}
+
+/// Refuses early a path that cannot be written, or that holds something else.
+pub(crate) fn check_target(path: &Path) -> Result<()> {
+    if path.exists() && !Reader::open(path).is_ok_and(|reader| reader.metadata(KEY).is_some()) {
+        return Err(Error::file(path, "it exists and is not a saved reference, so it is never replaced"));
+    }
+    Ok(checkpoint::check_writable(path)?)
+}
+
+/// Saves the states in the tape's slot 0.
+pub(crate) fn save(path: &Path, identity: &Identity, hidden: usize, batches: &[Batch], tape: &Tape) -> Result<()> {
+    let spec = Spec::new(STATES, Dtype::F32, &[batches.last().map_or(0, |batch| batch.span().end), hidden]);
+    Ok(checkpoint::write_atomically(path, |out| {
+        out.write_all(&Layout::lone_header(vec![spec], (KEY, &serde_json::json!(identity).to_string())))?;
+        (0..batches.len()).try_for_each(|index| {
+            let states = tape.get((0, index)).map_err(std::io::Error::other)?;
+            out.write_all(bytemuck::cast_slice(states.as_slice().expect("a tape's matrices are contiguous")))
+        })
+    })?)
+}
+
+/// Loads saved states into the tape's slot 0.
+pub(crate) fn load(path: &Path, identity: &Identity, hidden: usize, batches: &[Batch], tape: &Tape) -> Result<()> {
+    let reader = Reader::open(path)?;
+    let saved: Identity = checkpoint::parse_json(
+        path,
+        reader.metadata(KEY).ok_or_else(|| Error::file(path, "this is not a saved reference"))?,
+    )?;
+    let faults = [
+        (saved.version != VERSION, "it comes from a later release"),
+        (saved.tokens_sha256 != identity.tokens_sha256, "it was saved for other tokens"),
+        (
+            (&saved.config_sha256, &saved.weights_sha256) != (&identity.config_sha256, &identity.weights_sha256),
+            "it was saved for another source",
+        ),
+    ];
+    if let Some((_, cause)) = faults.into_iter().find(|(found, _)| *found) {
+        return Err(Error::file(path, cause));
+    }
+    for (index, batch) in batches.iter().enumerate() {
+        let mut states = Matrix::zeros((batch.tokens.len(), hidden));
+        reader.read_f32(STATES, batch.first * hidden, states.as_slice_mut().expect("a new matrix is contiguous"))?;
+        tape.put((0, index), states, Precision::Exact)?;
+    }
+    Ok(())
+}

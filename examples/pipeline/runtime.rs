@@ -1,0 +1,78 @@
+//! What a job may use, and whom it tells.
+
+use std::path::{Path, PathBuf};
+
+use bytesize::ByteSize;
+
+use crate::{Error, Result};
+
+/// Hears how a job is going. Calls may come from any thread.
+#[expect(unused_variables, reason = "the names document the default methods")]
+pub trait Progress: Sync {
+    /// A stage of `total` units begins, and the one before has ended.
+    fn stage(&self, name: &str, total: u64) {}
+    /// Some units are done.
+    fn advance(&self, units: u64) {}
+    /// Something that the user should know, such as a tensor that was dropped.
+    fn note(&self, text: &str) {}
+}
+
+impl Progress for () {}
+
+/// A job's limits and listener.
+pub struct Runtime<'a> {
+    /// The most resident memory. By default, three quarters of what is free.
+    pub max_memory: u64,
+    /// Where activations that do not fit go. `convert` uses the output's file system instead.
+    pub scratch: PathBuf,
+    /// The listener.
+    pub progress: &'a dyn Progress,
+}
+
+impl Default for Runtime<'_> {
+    fn default() -> Self {
+        let mut system = sysinfo::System::new();
+        system.refresh_memory();
+        let free = container_room().unwrap_or(u64::MAX).min(system.available_memory());
+        Self { max_memory: free / 4 * 3, scratch: std::env::temp_dir(), progress: &() }
+    }
+}
+
+/// The least room under the memory limit of this process's control group or any above it. `sysinfo` follows a
+/// process into its group only in releases that need a newer Rust.
+fn container_room() -> Option<u64> {
+    let groups = std::fs::read_to_string("/proc/self/cgroup").ok()?;
+    let rooms = groups.lines().filter_map(|line| {
+        let (root, group, limit, used) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", group] => ("/sys/fs/cgroup", group, "memory.max", "anon "),
+            [_, "memory", group] => ("/sys/fs/cgroup/memory", group, "memory.limit_in_bytes", "total_rss "),
+            _ => return None,
+        };
+        let room = |group: &Path| {
+            let read = |name| std::fs::read_to_string(Path::new(root).join(group).join(name)).ok();
+            let used = read("memory.stat")?.lines().find_map(|line| line.strip_prefix(used)?.parse().ok()).unwrap_or(0);
+            Some(read(limit)?.trim().parse::<u64>().ok()?.saturating_sub(used))
+        };
+        Path::new(group.trim_start_matches('/')).ancestors().filter_map(room).min()
+    });
+    rooms.min()
+}
+
+impl Runtime<'_> {
+    pub(crate) fn note(&self, text: impl AsRef<str>) {
+        self.progress.note(text.as_ref());
+    }
+
+    /// The memory that is left for caching beside a job that needs `bytes`. Half of the true remainder is kept back
+    /// for what the allocator does not return.
+    pub(crate) fn spare_memory(&self, job: &str, bytes: u64) -> Result<u64> {
+        self.max_memory.checked_sub(bytes).map(|spare| spare / 2).ok_or_else(|| {
+            let (needed, limit) = (bytes.div_ceil(1 << 20), ByteSize(self.max_memory));
+            Error::Refused(format!("{job} needs {needed} MiB of memory, but the limit (--max-memory) is {limit}"))
+        })
+    }
+
+    pub(crate) fn spilling_to(&self, scratch: &Path) -> Runtime<'_> {
+        Runtime { max_memory: self.max_memory, scratch: scratch.to_owned(), progress: self.progress }
+    }
+}
