@@ -63,6 +63,22 @@ fn role_weight(model: &Model, tensor: &Tensor) -> f64 {
     }
 }
 
+/// The first token attends only to itself, so until its attention sink is built it depends on values and output
+/// projections alone. Where those are coarse, some first tokens get no sink and their whole window collapses.
+const BEFORE_SINK: f64 = 6.0;
+/// Without compensation, 2-bit rows shrink and the shrinkage adds up over layers, which no squared error shows.
+const UNCOMPENSATED_2_BITS: f64 = 2.0;
+
+/// The first layer with massive activations.
+fn sink_layer(model: &Model, statistics: &Statistics) -> Result<Option<usize>> {
+    for tensor in model.trunk().filter(|t| matches!(t.role, Role::MlpDown | Role::ExpertDown | Role::SharedDown)) {
+        if statistics.importance(tensor)?.is_some_and(|importance| importance.has_massive_inputs()) {
+            return Ok(tensor.layer);
+        }
+    }
+    Ok(None)
+}
+
 impl CostTable {
     /// Rounds a sample of each tensor's rows in every format, and prices the errors.
     ///
@@ -75,9 +91,15 @@ impl CostTable {
             Metric::Best => Unit::RoleWeighted,
         };
         let matrices: Vec<&Tensor> = source.model().trunk().filter(|tensor| tensor.is_matrix()).collect();
+        let sink = sink_layer(source.model(), statistics)?;
         runtime.progress.stage("pricing formats", matrices.len() as u64);
         let price = |tensor: &Tensor| {
-            let costs = tensor_costs(source, statistics, tensor, unit, recipe)?;
+            let mut costs = tensor_costs(source, statistics, tensor, unit, recipe)?;
+            let feeds_sink = matches!(tensor.role, Role::AttnV | Role::AttnOut) && tensor.layer <= sink;
+            for Cost { format, cost } in costs.iter_mut().filter(|_| unit != Unit::Raw) {
+                *cost *= if unit == Unit::RoleWeighted && feeds_sink { BEFORE_SINK } else { 1.0 };
+                *cost *= if format.bits() == 2 && recipe.method() != Method::Compensated { UNCOMPENSATED_2_BITS } else { 1.0 };
+            }
             runtime.progress.advance(1);
             Ok((tensor.module().to_owned(), costs))
         };

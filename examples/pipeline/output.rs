@@ -10,7 +10,7 @@ use crate::checkpoint::{self, Layout, Shards, Spec};
 use crate::{Error, Method, Plan, Result, Runtime, Source, Statistics, mtp};
 
 /// Weights per band: small enough to stay in cache between decoding and rounding.
-const BAND_WEIGHTS: usize = 64 << 10;
+const BAND_WEIGHTS: usize = 128 << 10;
 
 pub(crate) fn tensor_bytes(tensor: &Tensor, format: Option<Format>) -> u64 {
     format.map_or(tensor.values() as u64 * if tensor.keep_f32 { 4 } else { 2 }, |format| format.bytes(tensor.values()))

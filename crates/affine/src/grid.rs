@@ -4,7 +4,7 @@ use fearless_simd::mask32x16;
 use fearless_simd::prelude::*;
 
 use crate::Dtype;
-use crate::lanes::{Floats, round_to, splat};
+use crate::lanes::{Floats, LANES, native, round_to, splat};
 
 /// The levels `code * scale + bias` of each lane's group.
 #[derive(Clone, Copy)]
@@ -24,7 +24,7 @@ pub(crate) fn extremes<S: Simd>(values: &[Floats<S>]) -> (Floats<S>, Floats<S>) 
 }
 
 #[inline(always)]
-pub(crate) fn nearest_code<S: Simd>(position: Floats<S>, top: f32) -> Floats<S> {
+pub(crate) fn nearest_code<S: Simd, V: SimdFloat<S, Element = f32>>(position: V, top: f32) -> V {
     position.round_ties_even().max(0.0).min(top)
 }
 
@@ -145,17 +145,27 @@ impl<S: Simd> Groups<'_, S> {
         let inverse = splat(total.token(), 1.0) / grid.scale;
         let mut sums = LineFit { one_one: total, code_one: zero, code_code: zero, rest_one: zero, rest_code: zero };
         let mut squares = zero;
-        // Residuals in steps stay small, where sums of the weights themselves would cancel at 8 bits.
-        for (&value, &importance) in self.values.iter().zip(self.importance) {
-            let position = (value - grid.bias) * inverse;
-            let code = nearest_code(position, self.top);
-            let rest = position - code;
-            let (weighted_rest, weighted_code) = (rest * importance, code * importance);
-            squares = weighted_rest.mul_add_precise(rest, squares);
-            sums.rest_one += weighted_rest;
-            sums.rest_code = weighted_rest.mul_add_precise(code, sums.rest_code);
-            sums.code_one += weighted_code;
-            sums.code_code = weighted_code.mul_add_precise(code, sums.code_code);
+        // One native vector of lanes at a time, so that the sums stay in registers.
+        for lanes in (0..LANES).step_by(S::f32s::LEN).map(|first| first..first + S::f32s::LEN) {
+            let (bias, inverse) = (native(&grid.bias, &lanes), native(&inverse, &lanes));
+            let [mut rest_rest, mut rest_one, mut rest_code, mut code_one, mut code_code] = [native(&zero, &lanes); 5];
+            // Residuals in steps stay small, where sums of the weights themselves would cancel at 8 bits.
+            for (value, importance) in self.values.iter().zip(self.importance) {
+                let (position, importance) = ((native(value, &lanes) - bias) * inverse, native(importance, &lanes));
+                let code = nearest_code(position, self.top);
+                let rest = position - code;
+                let (weighted_rest, weighted_code) = (rest * importance, code * importance);
+                rest_rest = weighted_rest.mul_add_precise(rest, rest_rest);
+                rest_one += weighted_rest;
+                rest_code = weighted_rest.mul_add_precise(code, rest_code);
+                code_one += weighted_code;
+                code_code = weighted_code.mul_add_precise(code, code_code);
+            }
+            rest_rest.store_slice(&mut squares.as_mut_slice()[lanes.clone()]);
+            rest_one.store_slice(&mut sums.rest_one.as_mut_slice()[lanes.clone()]);
+            rest_code.store_slice(&mut sums.rest_code.as_mut_slice()[lanes.clone()]);
+            code_one.store_slice(&mut sums.code_one.as_mut_slice()[lanes.clone()]);
+            code_code.store_slice(&mut sums.code_code.as_mut_slice()[lanes]);
         }
         let (slope, offset) = sums.solve();
         let next = Grid::stored(grid.scale * slope + grid.scale, grid.scale * offset + grid.bias, self.top, self.dtype);

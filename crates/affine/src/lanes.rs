@@ -18,6 +18,12 @@ pub(crate) fn splat<S: Simd>(simd: S, value: f32) -> Floats<S> {
     Floats::splat(simd, value)
 }
 
+/// As many of the lanes as one register holds.
+#[inline(always)]
+pub(crate) fn native<S: Simd>(vector: &Floats<S>, lanes: &std::ops::Range<usize>) -> S::f32s {
+    S::f32s::from_slice(vector.token(), &vector.as_slice()[lanes.clone()])
+}
+
 /// Fills `tile` with one row of `rows` per lane. Lanes past the last row repeat it.
 #[inline(always)]
 pub(crate) fn transpose_in<S: Simd>(simd: S, rows: &[f32], tile: &mut [Floats<S>]) {

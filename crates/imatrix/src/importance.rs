@@ -1,6 +1,7 @@
 use ndarray::{Array1, ArrayView2, Axis};
 
 use crate::exchange::{COUNTS, SUMS, gather_columns, take};
+use crate::predict::clipped;
 use crate::{Array, Error};
 
 /// The second moments of one projection's inputs, per expert and column: one entry of an imatrix.
@@ -90,6 +91,12 @@ impl Importance {
     /// How many inputs each expert saw.
     pub fn counts(&self) -> &[f32] {
         &self.counts
+    }
+
+    /// Whether nine tenths of the inputs' energy lie in a few huge columns. In front of a down projection, that marks
+    /// a block that builds or removes the first token's attention sink.
+    pub fn has_massive_inputs(&self) -> bool {
+        self.sums.sum() > 10.0 * self.sums.rows().into_iter().flat_map(|row| clipped(&row.to_vec())).sum::<f32>()
     }
 
     /// The mean square of each input column, or `None` for an expert that saw nothing.

@@ -14,11 +14,12 @@ pub fn weighted_squares(rows: ArrayView2<f32>, columns: &[f32]) -> Vec<f64> {
 ///
 /// A few inputs are huge on one token in hundreds. They would make every error look small beside the output.
 pub fn typical_energy(weights: ArrayView2<f32>, columns: &[f32]) -> Vec<f64> {
-    let limit = match median(columns.to_vec()) {
-        0.0 => f32::INFINITY,
-        median => 30.0 * median,
-    };
-    weighted_squares(weights, &columns.iter().map(|column| column.min(limit)).collect::<Vec<_>>())
+    weighted_squares(weights, &clipped(columns))
+}
+
+pub(crate) fn clipped(columns: &[f32]) -> Vec<f32> {
+    let limit = Some(30.0 * median(columns.to_vec())).filter(|&limit| limit > 0.0).unwrap_or(f32::INFINITY);
+    columns.iter().map(|column| column.min(limit)).collect()
 }
 
 pub(crate) fn median(mut values: Vec<f32>) -> f32 {

@@ -1,0 +1,101 @@
+//! Shards, and output that is whole or absent.
+
+use std::fs;
+use std::path::Path;
+
+use quantloom_checkpoint::{Dtype, Error, Layout, Reader, Spec, Staging, read_text};
+
+/// Three tensors of 8 bytes, in shards of `shard_bytes`.
+fn build(target: &Path, shard_bytes: u64, replace: bool) -> Result<u64, Error> {
+    let layout = Layout::new(["a", "b", "c"].map(|name| Spec::new(name, Dtype::F32, &[2])).into(), shard_bytes);
+    let staging = Staging::begin(target, replace, &[])?;
+    let shards = staging.shards(&layout)?;
+    ["a", "b", "c"].iter().try_for_each(|name| shards.write(name, 0, &[1.5f32, shard_bytes as f32]))?;
+    staging.write("config.json", b"{}")?;
+    staging.commit(shards).map(|()| layout.file_bytes())
+}
+
+fn names(folder: &Path) -> Vec<String> {
+    let mut names: Vec<_> =
+        fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    names.sort();
+    names
+}
+
+#[test]
+fn the_safetensors_crate_reads_what_was_planned_to_the_byte() {
+    let parent = tempfile::tempdir().unwrap();
+    let planned = build(&parent.path().join("m"), 16, false).unwrap();
+    let shards = [1, 2]
+        .map(|number| fs::read(parent.path().join(format!("m/model-0000{number}-of-00002.safetensors"))).unwrap());
+    assert_eq!((shards[0].len() + shards[1].len()) as u64, planned);
+    let last = safetensors::SafeTensors::deserialize(&shards[1]).unwrap();
+    assert_eq!(last.tensor("c").unwrap().data(), [1.5f32, 16.0].map(f32::to_le_bytes).concat());
+    assert_eq!(names(parent.path()), ["m"]);
+}
+
+#[test]
+fn replacing_drops_old_shards_and_keeps_the_users_files() {
+    let parent = tempfile::tempdir().unwrap();
+    let target = parent.path().join("m");
+    build(&target, 8, false).unwrap();
+    fs::write(target.join("notes.txt"), "mine").unwrap();
+    assert!(build(&target, 99, false).unwrap_err().cause.contains("already exists"));
+    build(&target, 99, true).unwrap();
+    assert_eq!(names(&target), ["config.json", "model.safetensors", "model.safetensors.index.json", "notes.txt"]);
+    let inside = Staging::begin(&target, true, &[&target.join("notes.txt")]).unwrap_err();
+    assert!(inside.cause.contains("in use"));
+    assert!(build(parent.path(), 99, true).unwrap_err().cause.contains("not a model folder"));
+}
+
+#[test]
+fn an_unfinished_or_second_run_leaves_nothing() {
+    let parent = tempfile::tempdir().unwrap();
+    let target = parent.path().join("m");
+    let staging = Staging::begin(&target, false, &[]).unwrap();
+    assert!(build(&target, 8, false).unwrap_err().cause.contains("another run"));
+    assert!(staging.check_space(u64::MAX).unwrap_err().cause.contains("not enough disk"));
+    let shards = staging.shards(&Layout::new(vec![Spec::new("a", Dtype::F32, &[2])], 8)).unwrap();
+    assert!(shards.write("a", 1, &[0f32; 2]).is_err());
+    shards.write("a", 1, &[0f32]).unwrap();
+    assert!(staging.commit(shards).unwrap_err().cause.contains("4 of its 8 bytes"));
+    assert!(names(parent.path()).is_empty());
+}
+
+#[test]
+fn a_replacement_that_was_cut_short_is_undone() {
+    let parent = tempfile::tempdir().unwrap();
+    let target = parent.path().join("m");
+    build(&target, 8, false).unwrap();
+    fs::create_dir(parent.path().join(".m.partial")).unwrap();
+    fs::rename(&target, parent.path().join(".m.partial/replaced")).unwrap();
+    assert!(build(&target, 99, false).unwrap_err().cause.contains("already exists"));
+    assert_eq!(Reader::open(&target).unwrap().paths().count(), 3);
+}
+
+#[test]
+fn missing_and_truncated_shards_are_named() {
+    let parent = tempfile::tempdir().unwrap();
+    let (target, shard) = (parent.path().join("m"), parent.path().join("m/model-00002-of-00003.safetensors"));
+    build(&target, 8, false).unwrap();
+    let bytes = fs::read(&shard).unwrap();
+    for length in 0..bytes.len() {
+        fs::write(&shard, &bytes[..length]).unwrap();
+        let error = Reader::open(&target).unwrap_err();
+        assert!(error.path == shard && error.cause.contains("truncated"), "{error}");
+    }
+    fs::remove_file(&shard).unwrap();
+    assert!(Reader::open(&target).unwrap_err().cause.contains("missing"));
+}
+
+#[test]
+fn text_reads_the_same_however_it_was_saved() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let utf16: Vec<u8> = "\u{feff}é\r\nb".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in ["é\nb".as_bytes(), "\u{feff}é\r\nb".as_bytes(), &utf16] {
+        fs::write(file.path(), bytes).unwrap();
+        assert_eq!(read_text(file.path()).unwrap(), "é\nb");
+    }
+    fs::write(file.path(), b"\xe9\nb").unwrap();
+    assert!(read_text(file.path()).unwrap_err().cause.contains("UTF-8"));
+}

@@ -1,0 +1,80 @@
+//! Calibration and compensated rounding.
+
+use serde_json::json;
+
+use crate::harness::{DENSE, Expected, GgufFile, IMATRIX, MOE, PROSE, Scratch, assert_noted, fixture, number};
+
+#[test]
+fn an_imatrix_of_ours_has_the_entries_and_column_order_of_llama_cpps() {
+    let scratch = Scratch::new();
+    scratch.run(&format!("calibrate @qwen35moe/hf --calibration {PROSE} -o ours.gguf"));
+    let (ours, theirs) = (GgufFile::load(&scratch.path("ours.gguf")), GgufFile::load(&fixture(IMATRIX)));
+    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+    for (name, (shape, sums)) in &theirs.tensors {
+        let (our_shape, our_sums) = &ours.tensors[name];
+        assert_eq!(our_shape, shape, "{name}");
+        // The texts differ, so only the pattern over the columns can agree.
+        let cosine = dot(sums, our_sums) / (dot(sums, sums) * dot(our_sums, our_sums)).sqrt();
+        assert!(name.contains("_exps") || cosine > 0.8, "{name}: {cosine}");
+    }
+    assert!(
+        ["output", "blk.4.nextn.eh_proj", "blk.4.ffn_down_exps"]
+            .iter()
+            .all(|name| ours.tensors.contains_key(&format!("{name}.weight.in_sum2")))
+    );
+
+    assert_noted(&scratch.run(&format!("calibrate {MOE} --tokens 64 -o few.gguf")), "saw fewer than 32 tokens");
+    scratch.run(&format!("calibrate {DENSE} --tokens 64 -o joined.gguf"));
+    assert!(GgufFile::load(&scratch.path("joined.gguf")).tensors.contains_key("blk.0.attn_qkv_gate.weight.in_sum2"));
+    scratch.write("notes.gguf", "mine");
+    scratch.refuses(&format!("calibrate {DENSE} --tokens 64 -o notes.gguf"), &["never replaced"]);
+}
+
+#[test]
+fn stored_sensitivity_predicts_the_kl_of_a_fit() {
+    let scratch = Scratch::new();
+    scratch.run(&format!("calibrate @qwen35/hf --calibration {PROSE} --sensitivity -o s.gguf"));
+    let predicted = number(&scratch.run("convert @qwen35/hf -o out --bpw 4.5 --imatrix s.gguf")["predicted_kl"]);
+    let measured =
+        number(&scratch.run(&format!("score @qwen35/hf out --text {PROSE} --windows 2"))["candidates"][0]["kl"]);
+    assert!((1.0 / 1.5..1.5).contains(&(predicted / measured)), "{predicted} {measured}");
+    let frontier = scratch.run("plan @qwen35/hf --imatrix s.gguf --frontier")["frontier"].clone();
+    assert!(
+        frontier
+            .as_array()
+            .unwrap()
+            .is_sorted_by(|a, b| number(&a["bytes"]) < number(&b["bytes"]) && number(&a["cost"]) > number(&b["cost"]))
+    );
+}
+
+#[test]
+fn the_default_beats_a_fit_of_equal_size() {
+    for (oracle, source) in [("qwen35moe", MOE), ("kolibri", "@kolibri/hf")] {
+        let (scratch, expected) = (Scratch::new(), Expected::of(oracle));
+        let result = scratch.run(&format!("convert {source} -o default --bpw 3 --tokens 4096"));
+        assert!(result["method"] == "compensated" && result["predicted_kl"].is_f64() && result["measured_kl"].is_f64());
+        scratch.run(&format!("convert {source} -o fit --bpw 3 --method fit"));
+        let [default, fit] = ["default", "fit"].map(|name| expected.kl(&scratch.path(name))[0]);
+        assert!(default < 0.8 * fit, "{oracle}: {default} {fit}");
+    }
+}
+
+#[test]
+fn chat_lines_and_only_the_calibration_cases_of_a_suite_are_read() {
+    let (scratch, long) = (Scratch::new(), "the river and the town ".repeat(9));
+    let tokens =
+        |file: &str| scratch.run(&format!("calibrate {DENSE} --calibration {file} -o i.gguf"))["tokens"].clone();
+    scratch
+        .write("chat.JSONL", format!("\u{feff}{}\r\n\r\n", json!({"messages": [{"role": "user", "content": long}]})));
+    scratch.write("rendered.txt", format!("<|im_start|>user\n{long}<|im_end|>\n"));
+    assert_eq!(tokens("chat.JSONL"), tokens("rendered.txt"));
+
+    let case = |split, token: u32| json!({"id": split, "language": "en", "split": split, "tokens": vec![token; 40], "target": []});
+    scratch
+        .write("suite.json", json!({"version": 1, "cases": [case("calibration", 1), case("heldout", 2)]}).to_string());
+    assert_eq!(tokens("suite.json"), 41);
+
+    scratch.write("bad.jsonl", "{\"text\": \"a\"}\n{\"prompt\": \"b\"}");
+    scratch.refuses(&format!("calibrate {DENSE} --calibration bad.jsonl -o i.gguf"), &["bad.jsonl", "line 2"]);
+    scratch.refuses(&format!("convert {DENSE} -o out --bits 4 --max-memory 60MiB"), &["needs", "MiB"]);
+}
