@@ -1,5 +1,4 @@
 //! Each crate's hot call, on all threads. Set `RAYON_NUM_THREADS=1` for one.
-#![expect(missing_docs, reason = "criterion's macros make public functions")]
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use ndarray::Array2;

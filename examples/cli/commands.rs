@@ -89,7 +89,12 @@ fn plan(args: &args::Plan, runtime: &Runtime) -> Result<Outcome, AnyError> {
     let (source, mut recipe) = source_and_recipe(&args.recipe, runtime)?;
     // Naming the method asks for its costs even where the target leaves nothing to choose.
     recipe.method = recipe.method.or((args.frontier || args.save_costs.is_some()).then(|| recipe.method()));
-    [&args.output, &args.save_costs].into_iter().flatten().try_for_each(|path| checkpoint::check_writable(path))?;
+    if let Some(path) = &args.output {
+        checkpoint::check_replaceable(path, "a plan", || Plan::read(path).is_ok())?;
+    }
+    if let Some(path) = &args.save_costs {
+        checkpoint::check_replaceable(path, "a cost table", || CostTable::read(path).is_ok())?;
+    }
     let planned = quantloom::plan(&source, &recipe, runtime)?;
     args.output.iter().try_for_each(|path| planned.plan.write(path))?;
     args.save_costs.iter().zip(&planned.costs).try_for_each(|(path, costs)| costs.write(path))?;

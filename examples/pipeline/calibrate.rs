@@ -12,9 +12,7 @@ use crate::corpus::WINDOW;
 use crate::forward::{self, Batch, Matrix, Observer, Precision, Runner, Site, Tape};
 use crate::gradients::{self, Findings};
 use crate::imatrix::Importance;
-use crate::{
-    Corpus, Error, Method, Recipe, Result, Runtime, Source, Statistics, Trial, Tuning, compensate, drafts, score,
-};
+use crate::{Corpus, Method, Recipe, Result, Runtime, Source, Statistics, Trial, compensate, drafts, score};
 
 /// Tokens per batch. It is fixed, so that no sum depends on the memory limit.
 pub(crate) const BATCH_ROWS: usize = 4096;
@@ -56,13 +54,10 @@ pub fn calibrate(
     output: &Path,
     runtime: &Runtime,
 ) -> Result<Calibrated> {
-    if output.exists() && Statistics::open(output).is_err() {
-        return Err(Error::file(output, "it exists and is not an imatrix, so it is never replaced"));
-    }
-    crate::checkpoint::check_writable(output)?;
+    crate::checkpoint::check_replaceable(output, "an imatrix", || Statistics::open(output).is_ok())?;
     let model = source.model();
     let mut statistics = if sensitivity {
-        Calibration::sweep(source, corpus, &Tuning::default(), false, runtime, &|_| Ok(()))?.statistics
+        Calibration::sweep(source, corpus, false, runtime, &|_| Ok(()))?.statistics
     } else {
         let needed = source.resident_bytes()
             + statistics_bytes(model)
@@ -92,8 +87,8 @@ impl Calibration {
     ///
     /// # Errors
     /// If the job, compensated rounding included, does not fit the memory limit, or the model cannot be run.
-    pub fn run(source: &Source, corpus: &Corpus, tuning: &Tuning, runtime: &Runtime) -> Result<Self> {
-        Self::sweep(source, corpus, tuning, true, runtime, &|_| Ok(()))
+    pub fn run(source: &Source, corpus: &Corpus, runtime: &Runtime) -> Result<Self> {
+        Self::sweep(source, corpus, true, runtime, &|_| Ok(()))
     }
 
     pub(crate) fn for_recipe(
@@ -104,14 +99,13 @@ impl Calibration {
     ) -> Result<Self> {
         let corpus =
             Corpus::spread(source, recipe.calibration.as_deref(), recipe.tokens, recipe.tuning.short_share, runtime)?;
-        Self::sweep(source, &corpus, &recipe.tuning, recipe.method() == Method::Compensated, runtime, check_disk)
+        Self::sweep(source, &corpus, recipe.method() == Method::Compensated, runtime, check_disk)
     }
 
     /// `rounding` says that compensated rounding will follow. `check_disk` is told how much may spill.
     fn sweep(
         source: &Source,
         corpus: &Corpus,
-        tuning: &Tuning,
         rounding: bool,
         runtime: &Runtime,
         check_disk: &dyn Fn(u64) -> Result<()>,
@@ -134,7 +128,7 @@ impl Calibration {
         let scratch = Tape::new(spare / 4, &runtime.scratch);
         let mut statistics = forward_sweep(source, corpus, &batches, &scratch, Some(&states), runtime)?;
         let kept = Tape::new(spare / 4, &runtime.scratch);
-        let findings = gradients::sweep(source, &batches, [&states, &scratch], kept, tuning, &mut statistics, runtime)?;
+        let findings = gradients::sweep(source, &batches, [&states, &scratch], kept, &mut statistics, runtime)?;
         Ok(Self { batches, held_back: corpus.held_back.clone(), states, findings, tape_memory: spare / 4, statistics })
     }
 

@@ -218,7 +218,10 @@ impl Sweep<'_> {
     }
 
     fn metrics(&self, tensors: &[TensorId]) -> Result<Vec<Option<OutputMetric>>> {
-        tensors.iter().map(|&tensor| self.calibration.findings.output_metric(tensor, self.tuning)).collect()
+        tensors
+            .iter()
+            .map(|&tensor| self.calibration.findings.output_metric(tensor, self.tuning.output_damping))
+            .collect()
     }
 
     /// Rounds a branch's gate, and routes every batch through it.

@@ -67,12 +67,12 @@ impl Corpus {
         runtime: &Runtime,
     ) -> Result<Self> {
         let (mut corpus, wanted) = Self::whole(source, path, tokens)?;
-        if let [only] = &corpus.windows[..] {
-            corpus.windows = only.chunks(only.len() * 7 / 8).map(<[u32]>::to_vec).collect();
-        }
-        let held = (corpus.windows.len() / 12).clamp(1, HELD_BACK_WINDOWS);
-        let (held_back, rest) = take_evenly(std::mem::take(&mut corpus.windows), held);
-        (corpus.windows, corpus.held_back) = (take_evenly(rest, wanted.div_ceil(WINDOW)).0, held_back);
+        let held = (corpus.windows.len() / 12).min(HELD_BACK_WINDOWS);
+        let (held_back, mut rest) = take_evenly(std::mem::take(&mut corpus.windows), held);
+        // A short text cannot spare a whole window.
+        let kept = rest[0].len() * 7 / 8;
+        corpus.held_back = if held > 0 { held_back } else { vec![rest[0].split_off(kept)] };
+        corpus.windows = take_evenly(rest, wanted.div_ceil(WINDOW)).0;
         let mut corpus = corpus.cut_to(wanted, runtime);
         let short = (corpus.windows.len() as f32 * short_share) as usize;
         let (short, long) = take_evenly(corpus.windows, short);

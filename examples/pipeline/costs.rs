@@ -48,19 +48,19 @@ pub struct CostTable {
     pub tensors: BTreeMap<String, Vec<Cost>>,
 }
 
-/// The KL that a given relative error in a tensor of this role causes, up to a factor. `docs/method.md` has the source.
+/// The KL that a given relative error in this tensor causes, up to a factor. `docs/method.md` has the source.
 fn role_weight(model: &Model, tensor: &Tensor) -> f64 {
-    match tensor.role {
+    let by_role = match tensor.role {
         Role::Head => 2.5 * model.layers as f64,
         Role::Embedding => 0.2 * model.layers as f64,
-        Role::AttnQ | Role::AttnK => 0.5,
-        Role::AttnV | Role::SsmQkv => 1.4,
-        Role::AttnOut | Role::SsmOut => 1.0,
-        Role::MlpGate | Role::ExpertGate | Role::SharedGate | Role::SsmGate => 1.0,
-        Role::MlpUp | Role::ExpertUp | Role::SharedUp => 1.5,
-        Role::MlpDown | Role::ExpertDown | Role::SharedDown => 2.5,
+        Role::AttnQ | Role::AttnK => 0.4,
+        Role::SsmQkv | Role::ExpertUp | Role::SharedGate | Role::SharedUp => 1.5,
+        Role::MlpGate | Role::MlpUp => 2.3,
+        Role::MlpDown | Role::ExpertDown | Role::SharedDown | Role::SsmOut => 2.5,
         _ => 1.0,
-    }
+    };
+    // The first and the last layers matter most.
+    by_role * tensor.layer.map_or(1.0, |layer| 0.6 + 4.0 * (layer as f64 / model.layers as f64 - 0.55).powi(2))
 }
 
 /// The first token attends only to itself, so until its attention sink is built it depends on values and output
@@ -98,7 +98,11 @@ impl CostTable {
             let feeds_sink = matches!(tensor.role, Role::AttnV | Role::AttnOut) && tensor.layer <= sink;
             for Cost { format, cost } in costs.iter_mut().filter(|_| unit != Unit::Raw) {
                 *cost *= if unit == Unit::RoleWeighted && feeds_sink { BEFORE_SINK } else { 1.0 };
-                *cost *= if format.bits() == 2 && recipe.method() != Method::Compensated { UNCOMPENSATED_2_BITS } else { 1.0 };
+                *cost *= if format.bits() == 2 && recipe.method() != Method::Compensated {
+                    UNCOMPENSATED_2_BITS
+                } else {
+                    1.0
+                };
             }
             runtime.progress.advance(1);
             Ok((tensor.module().to_owned(), costs))
@@ -153,7 +157,8 @@ fn tensor_costs(
     };
     let total = shares.iter().sum::<f32>().max(f32::MIN_POSITIVE);
     shares.iter_mut().for_each(|share| *share /= total);
-    let (importance, experts) = (statistics.columns(tensor)?, sample_rows(&shares, (recipe.sample_rows / 4).max(1)));
+    let (importance, experts) =
+        (statistics.columns(source, tensor)?, sample_rows(&shares, (recipe.sample_rows / 4).max(1)));
     let rows_each = recipe.sample_rows.saturating_mul(experts.len().min(2)).div_ceil(experts.len().max(1));
 
     let mut costs: Vec<Cost> = Format::all_for(tensor.columns()).map(|format| Cost { format, cost: 0.0 }).collect();

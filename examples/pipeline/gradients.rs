@@ -6,16 +6,21 @@ use std::sync::Mutex;
 use ndarray::ArrayView2;
 use rayon::prelude::*;
 
-use crate::affine::{self, Compensator, Dtype, Format, OutputMetric};
+use crate::affine::{self, Compensator, Dtype, Effort, Format, OutputMetric};
 use crate::arch::{Block, Core, Model, Tensor, TensorId, Weights};
 use crate::forward::{Batch, Matrix, Observer, Precision, Route, Runner, Site, Tape};
-use crate::imatrix::{Hessian, PanelHessian, Sensitivity, row_squares};
+use crate::imatrix::{Hessian, PanelHessian, Sensitivity, TokenWeights, row_squares};
 use crate::output::rounding_error;
-use crate::{Result, Runtime, Source, Statistics, Tuning};
+use crate::{Result, Runtime, Source, Statistics};
 
 const LABEL_SEED: u64 = 0x5eed;
 /// Enough tokens per column to tell how much a tensor gains from compensation.
 const PROBE_TOKENS: f64 = 8.0;
+// What the sweep finds depends on no `Tuning`, so that one calibration serves them all. It uses these in its place.
+const TOKEN_WEIGHTS: TokenWeights = TokenWeights { power: 0.5, first_token_floor: 0.0 };
+const PROBE_DAMPING: f32 = 0.02;
+const PROBE_OUTPUT_DAMPING: f32 = 0.2;
+const PROBE_SHRINKAGE: f32 = 1.0;
 
 /// What compensated rounding needs from the backward sweep.
 pub(crate) struct Findings {
@@ -31,8 +36,8 @@ pub(crate) struct Findings {
 }
 
 impl Findings {
-    pub fn output_metric(&self, tensor: TensorId, tuning: &Tuning) -> Result<Option<OutputMetric>> {
-        let (Some(&count), Some(damping)) = (self.panel_counts.get(&tensor), tuning.output_damping) else {
+    pub fn output_metric(&self, tensor: TensorId, damping: Option<f32>) -> Result<Option<OutputMetric>> {
+        let (Some(&count), Some(damping)) = (self.panel_counts.get(&tensor), damping) else {
             return Ok(None);
         };
         let panels: Vec<Matrix> = (0..count).map(|panel| self.panels.get((tensor, panel))).collect::<Result<_, _>>()?;
@@ -74,7 +79,6 @@ type Norms = Vec<(usize, f32, f32)>;
 #[derive(Default)]
 struct Watcher {
     tokens: usize,
-    power: f32,
     sensitivities: BTreeMap<TensorId, Mutex<Sensitivity>>,
     /// The projections that read the block's input.
     readers: Vec<TensorId>,
@@ -88,21 +92,16 @@ struct Watcher {
 }
 
 impl Watcher {
-    fn new<'a>(
-        tensors: impl Iterator<Item = &'a Tensor>,
-        readers: Vec<TensorId>,
-        tokens: usize,
-        tuning: &Tuning,
-    ) -> Self {
+    fn new<'a>(tensors: impl Iterator<Item = &'a Tensor>, readers: Vec<TensorId>, tokens: usize) -> Self {
         let sensitivities =
             tensors.map(|t| (t.id, Sensitivity::new(t.experts(), t.outputs(), t.columns()).into())).collect();
-        Self { tokens, power: tuning.token_power, sensitivities, readers, ..Self::default() }
+        Self { tokens, sensitivities, readers, ..Self::default() }
     }
 
-    fn of_block(model: &Model, block: &Block, statistics: &Statistics, tokens: usize, tuning: &Tuning) -> Result<Self> {
+    fn of_block(model: &Model, block: &Block, statistics: &Statistics, tokens: usize) -> Result<Self> {
         let readers: Vec<TensorId> = block.branches.iter().flat_map(|branch| branch.inputs.clone()).collect();
         let others = block.branches.iter().flat_map(|branch| branch.gate.tensor().into_iter().chain([branch.output]));
-        let mut watcher = Self::new(others.chain(readers.clone()).map(|id| &model[id]), readers, tokens, tuning);
+        let mut watcher = Self::new(others.chain(readers.clone()).map(|id| &model[id]), readers, tokens);
         let panels = with_panels(block).filter(|tensor| watcher.readers.contains(tensor));
         watcher.panels = panels.map(|tensor| (tensor, PanelHessian::new(model[tensor].outputs()).into())).collect();
         watcher.summed_panels = Some(PanelHessian::new(model.hidden).into());
@@ -150,7 +149,7 @@ impl Observer for Watcher {
         if let Some(mut probe) = self.probes.get(&site).map(locked)
             && probe.effective_inputs() < PROBE_TOKENS * inputs.ncols() as f64
         {
-            probe.add(inputs, &norms.iter().map(|norm| norm.powf(self.power)).collect::<Vec<_>>(), None);
+            probe.add(inputs, &norms.iter().map(|norm| norm.powf(TOKEN_WEIGHTS.power)).collect::<Vec<_>>(), None);
         }
         if self.readers.contains(&site.tensor) {
             let mut all = locked(&self.input_norms);
@@ -181,14 +180,12 @@ pub(crate) fn sweep(
     batches: &[Batch],
     [states, scratch]: [&Tape; 2],
     panels: Tape,
-    tuning: &Tuning,
     statistics: &mut Statistics,
     runtime: &Runtime,
 ) -> Result<Findings> {
     let (model, tokens) = (source.model(), batches.last().map_or(0, |batch| batch.span().end));
     runtime.progress.stage("backward sweep", ((model.blocks.len() + 1) * batches.len()) as u64);
-    let mut head =
-        Watcher::new([&model[model.head], &model[model.embedding]].into_iter(), vec![model.head], tokens, tuning);
+    let mut head = Watcher::new([&model[model.head], &model[model.embedding]].into_iter(), vec![model.head], tokens);
     for (index, batch) in batches.iter().enumerate() {
         let last = states.get((model.blocks.len(), index))?;
         scratch.put(
@@ -208,7 +205,7 @@ pub(crate) fn sweep(
     };
 
     for (number, block) in model.blocks.iter().enumerate().rev() {
-        let watcher = Watcher::of_block(model, block, statistics, tokens, tuning)?;
+        let watcher = Watcher::of_block(model, block, statistics, tokens)?;
         for (index, batch) in batches.iter().enumerate() {
             let runner = Runner::new(source).observed_by(&watcher);
             let gradients =
@@ -217,13 +214,13 @@ pub(crate) fn sweep(
             runtime.progress.advance(1);
         }
         findings.token_norms.insert(0, [watcher.input_norms(), locked(&watcher.output_norms).clone()]);
-        finish_block(source, block, watcher, tuning, &mut findings, statistics)?;
+        finish_block(source, block, watcher, &mut findings, statistics)?;
     }
 
     // The embedding's columns meet gradients where it is looked up, and final states where it is the head.
     let mean = findings.head_norms.iter().sum::<f32>() / tokens as f32;
     let head_weights: Vec<f32> =
-        tuning.token_weights().of(&findings.head_norms, []).iter().map(|weight| weight * mean).collect();
+        TOKEN_WEIGHTS.of(&findings.head_norms, []).iter().map(|weight| weight * mean).collect();
     let mut head_hessian = Hessian::new(model.hidden);
     for (index, batch) in batches.iter().enumerate() {
         let gradients = scratch.take((0, index))? * model.embedding_scale;
@@ -236,7 +233,7 @@ pub(crate) fn sweep(
     while let Some((id, sensitivity)) = head.sensitivities.pop_first() {
         let hessian = if id == model.embedding { &findings.embedding } else { &head_hessian };
         let mut sensitivity = sensitivity.into_inner().expect("no observer panics");
-        sensitivity.compensated = compensated_shares(source, &[id], 0, hessian.clone(), tuning)?[0];
+        sensitivity.compensated = compensated_shares(source, &[id], 0, hessian.clone())?[0];
         statistics.insert_sensitivity(&model[id], sensitivity);
     }
     Ok(findings)
@@ -247,7 +244,6 @@ fn finish_block(
     source: &Source,
     block: &Block,
     watcher: Watcher,
-    tuning: &Tuning,
     findings: &mut Findings,
     statistics: &mut Statistics,
 ) -> Result<()> {
@@ -270,14 +266,15 @@ fn finish_block(
             .find(|branch| branch.inputs[0] == site.tensor)
             .map_or(vec![site.tensor], |b| b.inputs.clone());
         let shares =
-            compensated_shares(source, &sharing, site.expert, probe.into_inner().expect("no observer panics"), tuning)?;
+            compensated_shares(source, &sharing, site.expert, probe.into_inner().expect("no observer panics"))?;
         Ok(sharing.into_iter().zip(shares).collect::<Vec<_>>())
     };
     let shares: Vec<Vec<_>> = watcher.probes.into_par_iter().map(measure).collect::<Result<_>>()?;
     let shares: HashMap<TensorId, [f32; 3]> = shares.into_iter().flatten().collect();
     for (id, sensitivity) in watcher.sensitivities {
         let mut sensitivity = sensitivity.into_inner().expect("no observer panics");
-        let across_rows = findings.output_metric(id, tuning)?.map_or(1.0, |metric| metric.remaining_share());
+        let across_rows =
+            findings.output_metric(id, Some(PROBE_OUTPUT_DAMPING))?.map_or(1.0, |metric| metric.remaining_share());
         sensitivity.compensated = shares.get(&id).unwrap_or(&[1.0; 3]).map(|share| share * across_rows);
         statistics.insert_sensitivity(&source.model()[id], sensitivity);
     }
@@ -291,7 +288,6 @@ fn compensated_shares(
     tensors: &[TensorId],
     expert: usize,
     mut hessian: Hessian,
-    tuning: &Tuning,
 ) -> Result<Vec<[f32; 3]>> {
     const ROWS: usize = 64;
     let model = source.model();
@@ -300,12 +296,10 @@ fn compensated_shares(
     else {
         return Ok(vec![[1.0; 3]; tensors.len()]);
     };
-    hessian.shrink(None, tuning.shrinkage);
+    hessian.shrink(None, PROBE_SHRINKAGE);
     let matrix = hessian.matrix();
-    let (diagonal, compensator) = (
-        matrix.diag().to_vec(),
-        Compensator::new(matrix.view(), group, tuning.damping).expect("the width was checked"),
-    );
+    let (diagonal, compensator) =
+        (matrix.diag().to_vec(), Compensator::new(matrix.view(), group, PROBE_DAMPING).expect("the width was checked"));
     let measure = |&id: &TensorId| {
         let (tensor, rows) = (&model[id], model[id].expert_rows(expert));
         let sample = rows.clone().step_by(rows.len().div_ceil(ROWS)).map(|row| source.rows(id, row..row + 1));
@@ -322,7 +316,7 @@ fn compensated_shares(
                 Dtype::Bf16,
                 Some(&diagonal[..]).filter(|_| !compensator.repaired()),
             )?);
-            let compensated = cost(compensator.round(weights, format, Dtype::Bf16, tuning.effort(), None)?);
+            let compensated = cost(compensator.round(weights, format, Dtype::Bf16, Effort::default(), None)?);
             Ok(if fitted > 0.0 { compensated / fitted } else { 1.0 })
         };
         (|| Ok([share(2)?, share(3)?, share(4)?]))().map_err(|error| rounding_error(source, tensor, &error))

@@ -153,7 +153,7 @@ impl Writer<'_> {
     ) -> Result<()> {
         // Threads work on different tensors as far as they can, since writes to one stretch of a file queue up.
         tensors.collect::<Vec<_>>().into_par_iter().try_for_each(|tensor| {
-            let (importance, columns) = (statistics.columns(tensor)?, tensor.columns());
+            let (importance, columns) = (statistics.columns(self.source, tensor)?, tensor.columns());
             let band_rows = (BAND_WEIGHTS / columns).max(16);
             let bands = tensor.outputs().div_ceil(band_rows);
             (0..tensor.experts() * bands).into_par_iter().try_for_each(|index| {

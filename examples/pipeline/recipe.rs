@@ -164,12 +164,12 @@ impl Default for Tuning {
         let Effort { grids, sweeps, restore_gain_to_bits } = Effort::default();
         Self {
             short_share: 0.25,
-            token_power: 0.5,
+            token_power: 0.35,
             first_token_floor: 4.0,
-            damping: 0.02,
-            shrinkage: 1.0,
+            damping: 0.05,
+            shrinkage: 2.0,
             output_damping: Some(0.2),
-            input_correction: 0.5,
+            input_correction: 0.35,
             output_correction: 0.7,
             ridge: 2.0,
             grids,

@@ -39,10 +39,8 @@ impl Identity {
 
 /// Refuses early a path that cannot be written, or that holds something else.
 pub(crate) fn check_target(path: &Path) -> Result<()> {
-    if path.exists() && !Reader::open(path).is_ok_and(|reader| reader.metadata(KEY).is_some()) {
-        return Err(Error::file(path, "it exists and is not a saved reference, so it is never replaced"));
-    }
-    Ok(checkpoint::check_writable(path)?)
+    let is_reference = || Reader::open(path).is_ok_and(|reader| reader.metadata(KEY).is_some());
+    Ok(checkpoint::check_replaceable(path, "a saved reference", is_reference)?)
 }
 
 /// Saves the states in the tape's slot 0.

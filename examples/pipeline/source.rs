@@ -61,8 +61,10 @@ pub(crate) fn open_container(path: &Path) -> Result<(PathBuf, Container, Value)>
         return Ok((folder, Container::safetensors(reader, &config)?, config));
     }
     let gguf = Gguf::open(path)?;
-    let (metadata, container) =
-        (gguf_metadata(&gguf, |key| !key.starts_with("tokenizer.") || key.ends_with("_id")), Container::gguf(gguf));
+    // The vocabulary is large, and the config needs it only to count it where there is no embedding.
+    let counted = gguf.tensor("token_embd.weight").is_none();
+    let metadata = gguf_metadata(&gguf, |key| counted || !key.starts_with("tokenizer.") || key.ends_with("_id"));
+    let container = Container::gguf(gguf);
     let config = arch::config_from_gguf(&metadata, &container).at(path)?;
     Ok((path.to_owned(), container, config))
 }

@@ -3,11 +3,11 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use crate::arch::{Model, Role, Tensor};
+use crate::arch::{Model, Role, Tensor, Weights};
 use crate::error::{At, abridged};
 use crate::gguf::{self, Gguf, Kind, Metadata, Value};
 use crate::imatrix::{self, Array, Arrays, Importance, Sensitivity};
-use crate::{Error, Result, Runtime, checkpoint};
+use crate::{Error, Result, Runtime, Source, checkpoint};
 
 const VERSION_KEY: &str = "quantloom.statistics.version";
 const VERSION: u32 = 1;
@@ -105,9 +105,16 @@ impl Statistics {
         Ok(stored.map(|sensitivity| sensitivity.reordered(|column| tensor.gguf_column(column))))
     }
 
-    /// How much each column of each expert counts in a fit, where that is known.
-    pub(crate) fn columns(&self, tensor: &Tensor) -> Result<Vec<Option<Vec<f32>>>> {
+    /// How much each column of each expert counts in a fit, where anything is known.
+    pub(crate) fn columns(&self, source: &Source, tensor: &Tensor) -> Result<Vec<Option<Vec<f32>>>> {
         let (sensitivity, importance) = (self.sensitivity(tensor)?, self.importance(tensor)?);
+        let uncovered = sensitivity.is_none() && importance.is_none() && self.entries().next().is_some();
+        if let Some(norm) = source.model().input_norm(tensor.id).filter(|_| uncovered) {
+            return Ok(vec![
+                Some(source.whole(norm)?.iter().map(|weight| weight * weight).collect());
+                tensor.experts()
+            ]);
+        }
         let of = |expert| {
             sensitivity.as_ref().and_then(|s| s.columns(expert)).or_else(|| importance.as_ref()?.mean_squares(expert))
         };
@@ -145,30 +152,23 @@ impl Statistics {
                 format!("entry {name:?} is no tensor of this model; it was made for another model"),
             ));
         }
-        let (mut uncovered, mut cold, mut layers) = (Vec::new(), Vec::new(), HashSet::new());
+        let (mut uncovered, mut cold) = (Vec::new(), Vec::new());
         for tensor in model.tensors().iter().filter(|tensor| tensor.is_matrix() && tensor.role != Role::Embedding) {
             self.sensitivity(tensor)?;
             let Some(importance) = self.importance(tensor)? else {
                 uncovered.push(tensor.gguf_name.clone());
                 continue;
             };
-            layers.extend(tensor.layer);
+
             let experts = importance.counts().iter().enumerate().filter(|&(_, &count)| count < few);
             let experts: Vec<String> = experts.map(|(expert, _)| expert.to_string()).collect();
             if tensor.role == Role::ExpertDown && !experts.is_empty() {
                 cold.push(format!("layer {} ({})", tensor.layer.unwrap_or(0), abridged(&experts)));
             }
         }
-        if !layers.contains(&(model.layers - 1)) {
-            let cause = format!(
-                "it has no entry for layer {}, this model's last; it was made for another model",
-                model.layers - 1
-            );
-            return Err(Error::file(&self.path, cause));
-        }
         if !uncovered.is_empty() {
             runtime.note(format!(
-                "{} tensors have no imatrix entry, so their columns are weighed evenly: {}",
+                "{} tensors have no imatrix entry, so their columns are weighed by the norm before them, or else evenly: {}",
                 uncovered.len(),
                 abridged(&uncovered)
             ));

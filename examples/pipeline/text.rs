@@ -88,6 +88,10 @@ impl Text {
             self.template(tools.is_some()).ok_or_else(|| Error::file(&self.path, "the model has no chat template"))?;
         let mut variables =
             json!({"messages": messages, "tools": tools, "documents": null, "add_generation_prompt": open});
+        // Templates compare roles exactly, and would pass a typed "User" through as some other speaker.
+        for (index, role) in messages.iter().enumerate().filter_map(|(index, m)| Some((index, m["role"].as_str()?))) {
+            variables["messages"][index]["role"] = role.trim().to_lowercase().into();
+        }
         for key in ["bos_token", "eos_token", "pad_token", "unk_token"] {
             special_token(&self.config, key).inspect(|&token| variables[key] = token.into());
         }

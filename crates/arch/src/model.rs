@@ -3,7 +3,7 @@ use std::ops::Index;
 use serde_json::Value;
 
 use crate::builder::Builder;
-use crate::{Block, Error, Gate, MtpHead, Role, Tensor, TensorId, architectures};
+use crate::{Block, Branch, Error, Gate, MtpHead, Role, Tensor, TensorId, architectures};
 
 /// A network's tensors and how they connect.
 #[derive(Clone, Debug, Default)]
@@ -80,6 +80,14 @@ impl Model {
             return 1.0 / self.vocabulary as f64;
         }
         if tensor.experts() > 1 { 1.0 / self.sparsity() } else { 1.0 }
+    }
+
+    /// The norm whose output this projection reads, if it reads one.
+    pub fn input_norm(&self, tensor: TensorId) -> Option<TensorId> {
+        let reads = |branch: &Branch| branch.inputs.contains(&tensor) || branch.gate.tensor() == Some(tensor);
+        let mut blocks = self.blocks.iter().chain(self.mtp.iter().flat_map(|head| &head.blocks));
+        let block = blocks.find(|block| block.branches.iter().any(reads));
+        block.map(|block| block.norm).or((tensor == self.head).then_some(self.final_norm))
     }
 
     /// Experts over experts per token, or 1 for a dense model.

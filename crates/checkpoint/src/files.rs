@@ -11,7 +11,7 @@ use crate::{At, Error};
 
 const MAX_TEXT_BYTES: u64 = 256 << 20;
 
-/// A text file without its byte order mark, and with `\n` for CRLF.
+/// A text file without its byte order mark, and with `\n` for any line end.
 ///
 /// # Errors
 /// If the file cannot be read, passes 256 MiB, or is neither UTF-8 nor marked as UTF-16.
@@ -24,7 +24,7 @@ pub fn read_text(path: &Path) -> Result<String, Error> {
         return Err(Error::new(path, "the file passes the limit of 256 MiB for text"));
     }
     match encoding_rs::UTF_8.decode(&bytes) {
-        (text, _, false) => Ok(text.replace("\r\n", "\n")),
+        (text, _, false) => Ok(text.replace("\r\n", "\n").replace('\r', "\n")),
         _ => Err(Error::new(path, "the file is not valid UTF-8; save it as UTF-8")),
     }
 }
@@ -51,12 +51,16 @@ fn temporary_beside(path: &Path) -> Result<tempfile::NamedTempFile, Error> {
     file.map_err(|error| format!("cannot write in its folder: {}", error.kind())).at(path)
 }
 
-/// Finds out before a long job whether [`write_atomically`] could create `path`.
+/// Finds out before a long job whether [`write_atomically`] could and should create `path`. A slip of the keyboard
+/// must not cost a model, so only an empty file or an earlier one of the same `kind` may be replaced.
 ///
 /// # Errors
-/// If it is a folder, or its folder is missing or read-only.
-pub fn check_writable(path: &Path) -> Result<(), Error> {
-    if path.is_dir() { Err(Error::new(path, "it is a folder")) } else { temporary_beside(path).map(drop) }
+/// If something else is there, or the folder is missing or read-only.
+pub fn check_replaceable(path: &Path, kind: &str, is_of_kind: impl FnOnce() -> bool) -> Result<(), Error> {
+    if path.metadata().is_ok_and(|found| !found.is_file() || (found.len() > 0 && !is_of_kind())) {
+        return Err(Error::new(path, format!("it exists and is not {kind}, so it is never replaced")));
+    }
+    temporary_beside(path).map(drop)
 }
 
 /// Writes one file so that it appears whole or not at all.

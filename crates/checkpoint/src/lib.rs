@@ -28,7 +28,7 @@ mod staging;
 use std::path::{Path, PathBuf};
 
 pub use digest::{FileDigest, sha256};
-pub use files::{check_writable, is_model_file, parse_json, read_json, read_text, write_atomically};
+pub use files::{check_replaceable, is_model_file, parse_json, read_json, read_text, write_atomically};
 pub use fp8::BlockScales;
 pub use layout::{INDEX_FILE, Layout, Spec};
 pub use reader::{Entry, Reader};

@@ -83,7 +83,9 @@ impl Tape {
     /// [`Error::Spill`] if the file cannot be made or written.
     pub fn put(&self, key: Key, matrix: Matrix, precision: Precision) -> Result<(), Error> {
         let mut entry = Entry { shape: matrix.dim(), precision, memory: None };
-        let mut values = matrix.into_flat().into_raw_vec_and_offset().0;
+        let (mut values, offset) = matrix.into_flat().into_raw_vec_and_offset();
+        values.drain(..offset.unwrap_or(0));
+        values.truncate(entry.shape.0 * entry.shape.1);
         if precision == Precision::Half {
             let mut halves = vec![0.0; entry.floats()];
             bytemuck::cast_slice_mut(&mut halves)

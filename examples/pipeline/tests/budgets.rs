@@ -122,5 +122,6 @@ fn a_written_plan_gives_the_same_build_and_can_be_edited() {
     file["tensors"][head] = json!({"bits": 7, "group": 64});
     scratch.write("bad.json", file.to_string());
     scratch.refuses(&format!("convert {convert} -o d --plan bad.json"), &["bad.json", head, "7 bits"]);
+    scratch.refuses(&format!("plan {convert} --bits 4 -o a/config.json"), &["never replaced"]);
     scratch.refuses("convert @qwen35/hf -o d --plan plan.json", &["does not fit"]);
 }

@@ -2,20 +2,19 @@
 
 use serde_json::json;
 
-use crate::harness::{DENSE, Expected, GgufFile, IMATRIX, MOE, PROSE, Scratch, assert_noted, fixture, number};
+use crate::harness::{DENSE, Expected, GgufFile, MOE, PROSE, Scratch, assert_noted, fixture, number};
 
 #[test]
-fn an_imatrix_of_ours_has_the_entries_and_column_order_of_llama_cpps() {
+fn an_imatrix_of_ours_agrees_with_llama_cpps() {
     let scratch = Scratch::new();
-    scratch.run(&format!("calibrate @qwen35moe/hf --calibration {PROSE} -o ours.gguf"));
-    let (ours, theirs) = (GgufFile::load(&scratch.path("ours.gguf")), GgufFile::load(&fixture(IMATRIX)));
-    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+    scratch.run(&format!("calibrate @qwen35moe/hf --calibration {PROSE} --tokens 1024 -o ours.gguf"));
+    let (ours, theirs) =
+        (GgufFile::load(&scratch.path("ours.gguf")), GgufFile::load(&fixture("qwen35moe/imatrix-prose.gguf")));
     for (name, (shape, sums)) in &theirs.tensors {
         let (our_shape, our_sums) = &ours.tensors[name];
-        assert_eq!(our_shape, shape, "{name}");
-        // The texts differ, so only the pattern over the columns can agree.
-        let cosine = dot(sums, our_sums) / (dot(sums, sums) * dot(our_sums, our_sums)).sqrt();
-        assert!(name.contains("_exps") || cosine > 0.8, "{name}: {cosine}");
+        // llama.cpp ran the Q8_0 file, so a few tokens took other experts.
+        let gap = sums.iter().zip(our_sums).map(|(a, b)| (a - b).abs()).sum::<f32>() / sums.iter().sum::<f32>();
+        assert!(our_shape == shape && gap < 0.03, "{name}: {gap}");
     }
     assert!(
         ["output", "blk.4.nextn.eh_proj", "blk.4.ffn_down_exps"]

@@ -56,7 +56,7 @@ fn a_template_in_its_own_file_renders_as_in_transformers() {
     model.save(&scratch.path("m"));
     let build = scratch.build("out", &format!("m {STOCK}"));
     assert_eq!(build.json["tokenizer_config"]["chat_template"], build.texts["chat_template.jinja"]);
-    let (messages, tools) = ([json!({"role": "user", "content": " hi "})], [json!({"z": "<é>", "a": [1, null]})]);
+    let (messages, tools) = ([json!({"role": "User", "content": " hi "})], [json!({"z": "<é>", "a": [1, null]})]);
     let rendered = text_of(&scratch.path("out")).render(&messages, Some(&tools), true).unwrap();
     assert_eq!(rendered, "hi\n{\"z\": \"<é>\", \"a\": [1, null]}<|im_end|>");
 }

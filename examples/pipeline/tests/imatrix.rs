@@ -12,7 +12,7 @@ fn either_layout_lowers_the_error_and_uncovered_tensors_are_listed() {
     let ((modern, result), legacy, stock) =
         (kl(&format!("--imatrix {IMATRIX}")), kl("--imatrix @qwen35moe/imatrix.dat").0, kl("--method stock").0);
     assert!(modern < 0.8 * stock && (legacy / modern - 1.0).abs() < 0.1, "{modern} {legacy} {stock}");
-    assert_noted(&result, "weighed evenly: output.weight, blk.4.nextn.eh_proj.weight");
+    assert_noted(&result, "or else evenly: output.weight, blk.4.nextn.eh_proj.weight");
 }
 
 #[test]

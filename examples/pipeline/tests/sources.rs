@@ -117,7 +117,8 @@ fn a_vision_tower_goes_with_its_config_and_a_note() {
 #[test]
 fn what_is_unknown_missing_or_misshapen_is_refused_by_name() {
     let (scratch, good) = (Scratch::new(), Folder::llama(&json!({})));
-    let edits: [(fn(&mut Folder), &[&str]); 7] = [
+    type Edit = fn(&mut Folder);
+    let edits: [(Edit, &[&str]); 7] = [
         (|m| m.edit("config")["model_type"] = json!("mamba"), &["\"mamba\"", "not supported"]),
         (|m| m.edit("config")["intermediate_size"] = json!(96), &["gate_proj", "[128, 64]", "[96, 64]"]),
         (|m| m.edit("config")["hidden_size"] = json!("64"), &["hidden_size", "whole number"]),
