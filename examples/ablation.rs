@@ -14,7 +14,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     };
     let (runtime, scratch, defaults) = (Runtime::default(), tempfile::tempdir()?, Tuning::default());
     let source = Source::open(model, &Head::Drop, &runtime)?;
-    let corpus = Corpus::spread(&source, Some(Path::new(text)), Some(tokens.parse()?), &defaults, &runtime)?;
+    let corpus = Corpus::spread(&source, Some(Path::new(text)), Some(tokens.parse()?), defaults.short_share, &runtime)?;
     let calibration = Calibration::run(&source, &corpus, &runtime)?;
 
     println!("bpw,changes,predicted_kl,measured_kl,seconds,kl_by_window");

@@ -15,6 +15,10 @@ use quantloom::Runtime;
 
 use crate::console::{Console, printable, report};
 
+/// The system allocator hands each batch's matrices back to the kernel, and then pays to fault them in again.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 type AnyError = Box<dyn std::error::Error>;
 
 fn main() -> ExitCode {

@@ -97,7 +97,8 @@ impl Calibration {
         runtime: &Runtime,
         check_disk: &dyn Fn(u64) -> Result<()>,
     ) -> Result<Self> {
-        let corpus = Corpus::spread(source, recipe.calibration.as_deref(), recipe.tokens, &recipe.tuning, runtime)?;
+        let corpus =
+            Corpus::spread(source, recipe.calibration.as_deref(), recipe.tokens, recipe.tuning.short_share, runtime)?;
         Self::sweep(source, &corpus, recipe.method() == Method::Compensated, runtime, check_disk)
     }
 

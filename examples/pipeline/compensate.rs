@@ -12,7 +12,7 @@ use crate::calibrate::BATCH_ROWS;
 use crate::corpus::WINDOW;
 use crate::error::abridged;
 use crate::forward::{self, Carry, Matrix, Precision, Route, Runner, Site, Tape};
-use crate::imatrix::{Hessian, row_squares};
+use crate::imatrix::Hessian;
 use crate::output::{Writer, rounding_error};
 use crate::{Calibration, Result, Source, Tuning};
 
@@ -125,18 +125,6 @@ impl Sweep<'_> {
             .iter()
             .flat_map(|batch| batch.segments.iter().map(|segment| batch.first + segment.rows.start));
         self.tuning.token_weights().of(norms, firsts)
-    }
-
-    /// Token weights for errors in a block's output. Every later norm divides an error by the size of its token's
-    /// state, and an attention sink's is hundreds of times the usual, as are its errors.
-    fn output_weights(&self, number: usize, norms: &[f32]) -> Result<Vec<f32>> {
-        let mut sizes = Vec::new();
-        for index in 0..self.calibration.batches.len() {
-            sizes.extend(row_squares(self.calibration.states.get((number + 1, index))?.view()));
-        }
-        let large = 4.0 * *sizes.clone().select_nth_unstable_by(sizes.len() / 2, f32::total_cmp).1;
-        let discounted = |(weight, size): (f32, f32)| if size > large { weight * large / size } else { weight };
-        Ok(self.token_weights(norms).into_iter().zip(sizes).map(discounted).collect())
     }
 
     /// The weights of a route's tokens. An expert's error reaches the stream times its route weight.
@@ -316,7 +304,7 @@ impl Sweep<'_> {
                 route.rows.iter().zip(&route.weights).map(|(&row, weight)| weight / squares[index][row]).collect();
             missing.get(index).map(|missing| &route.gather(missing.view()) * &aview1(&shares).insert_axis(Axis(1)))
         };
-        let (weights, mut sums) = (self.output_weights(number, output_norms)?, inputs.normed);
+        let (weights, mut sums) = (self.token_weights(output_norms), inputs.normed);
         sums.iter_mut().for_each(|sum| sum.fill(0.0));
         for units in &branches {
             let (output, metrics) = (units[0].branch.output, self.metrics(&[units[0].branch.output])?);

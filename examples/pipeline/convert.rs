@@ -69,6 +69,9 @@ fn build(
         "converting this model",
         source.resident_bytes() + rayon::current_num_threads() as u64 * (8 << 20),
     )?;
+    if let count @ 1.. = source.trunk.dropped_vision_tensors() {
+        runtime.note(format!("{}: dropped the vision tower ({count} tensors) and its config", source.path().display()));
+    }
     let (imatrix, about) = prepare(source, recipe, runtime)?;
     staging.check_space(about)?;
     let companions = Companions::of(source)?;

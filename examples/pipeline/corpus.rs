@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::arch::{Model, Weights};
 use crate::error::At;
 use crate::metrics::Suite;
-use crate::{Error, Result, Runtime, Source, Text, Tuning, checkpoint};
+use crate::{Error, Result, Runtime, Source, Text, checkpoint};
 
 const BUILT_IN_TEXT: &str = include_str!("texts/calibration.txt");
 const BUILT_IN_CHATS: &str = include_str!("texts/chats.jsonl");
@@ -55,7 +55,7 @@ impl Corpus {
     }
 
     /// As [`leading`](Self::leading), but with windows from all over the text, up to eight of them held back, and
-    /// some of the rest cut short. Lone tokens are added: any token may come first, and must then become the sink.
+    /// `short_share` of the rest cut into windows of 32 for their many first tokens.
     ///
     /// # Errors
     /// As `leading`.
@@ -63,7 +63,7 @@ impl Corpus {
         source: &Source,
         path: Option<&Path>,
         tokens: Option<usize>,
-        tuning: &Tuning,
+        short_share: f32,
         runtime: &Runtime,
     ) -> Result<Self> {
         let (mut corpus, wanted) = Self::whole(source, path, tokens)?;
@@ -74,18 +74,12 @@ impl Corpus {
         corpus.held_back = if held > 0 { held_back } else { vec![rest[0].split_off(kept)] };
         corpus.windows = take_evenly(rest, wanted.div_ceil(WINDOW)).0;
         let mut corpus = corpus.cut_to(wanted, runtime);
-        let short = (corpus.windows.len() as f32 * tuning.short_share) as usize;
+        let short = (corpus.windows.len() as f32 * short_share) as usize;
         let (short, long) = take_evenly(corpus.windows, short);
         corpus.windows = long
             .into_iter()
             .chain(short.iter().flat_map(|window| window.chunks(SHORT_WINDOW).map(<[u32]>::to_vec)))
             .collect();
-        // Vocabularies are roughly in order of frequency, so squaring favours the common tokens.
-        let (count, vocabulary) = ((corpus.tokens() as f32 * tuning.lone_share) as usize, source.model().vocabulary);
-        let mut lone: Vec<u32> =
-            (0..count).map(|index| ((index as f64 / count as f64).powi(2) * vocabulary as f64) as u32).collect();
-        lone.dedup();
-        corpus.windows.extend(lone.into_iter().map(|token| vec![token]));
         Ok(corpus)
     }
 

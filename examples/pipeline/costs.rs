@@ -63,18 +63,10 @@ fn role_weight(model: &Model, tensor: &Tensor) -> f64 {
     by_role * tensor.layer.map_or(1.0, |layer| 0.6 + 4.0 * (layer as f64 / model.layers as f64 - 0.55).powi(2))
 }
 
-/// The factor on a tensor's costs for the risk that it keeps some first tokens from becoming the attention sink, which
-/// ruins their whole window. That is a cliff for a few tokens in a hundred, and no gradient shows it. A first token
-/// attends only to itself, so queries and keys play no part.
-fn sink_risk(tensor: &Tensor, sink_layer: Option<usize>, unit: Unit) -> f64 {
-    match tensor.role {
-        _ if tensor.layer.is_none() || tensor.layer > sink_layer => 1.0,
-        Role::AttnV | Role::AttnOut => 6.0,
-        Role::ExpertGate | Role::ExpertUp | Role::ExpertDown if unit == Unit::Nats => 2.5,
-        _ => 1.0,
-    }
-}
-
+/// The factor on value and output projections up to the layer that builds the attention sink. A first token attends
+/// only to itself, and where those are coarse, a few in a hundred get no sink and ruin their whole window. That is a
+/// cliff, so no gradient shows it.
+const BEFORE_SINK: f64 = 6.0;
 /// Without compensation, 2-bit rows shrink and the shrinkage adds up over layers, which no squared error shows.
 const UNCOMPENSATED_2_BITS: f64 = 2.0;
 
@@ -105,8 +97,9 @@ impl CostTable {
         let price = |tensor: &Tensor| {
             let mut costs = tensor_costs(source, statistics, tensor, unit, recipe)?;
 
+            let feeds_sink = matches!(tensor.role, Role::AttnV | Role::AttnOut) && tensor.layer <= sink;
             for Cost { format, cost } in costs.iter_mut().filter(|_| unit != Unit::Raw) {
-                *cost *= sink_risk(tensor, sink, unit);
+                *cost *= if feeds_sink { BEFORE_SINK } else { 1.0 };
                 *cost *= if format.bits() == 2 && recipe.method() != Method::Compensated {
                     UNCOMPENSATED_2_BITS
                 } else {

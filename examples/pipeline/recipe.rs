@@ -135,8 +135,6 @@ impl Recipe {
 pub struct Tuning {
     /// The share of the calibration tokens that is cut into short windows, for their many first tokens.
     pub short_share: f32,
-    /// How many windows of a single token, from all over the vocabulary, are added per calibration token.
-    pub lone_share: f32,
     /// See [`TokenWeights::power`].
     pub token_power: f32,
     /// See [`TokenWeights::first_token_floor`].
@@ -166,7 +164,6 @@ impl Default for Tuning {
         let Effort { grids, sweeps, restore_gain_to_bits } = Effort::default();
         Self {
             short_share: 0.25,
-            lone_share: 0.0625,
             token_power: 0.35,
             first_token_floor: 4.0,
             damping: 0.05,

@@ -107,9 +107,6 @@ impl Source {
         }
         let model = if *head == Head::Keep && stored { describe(&config, true).at(&path)? } else { trunk };
         let trunk = Bound::new(model, container).at(&path)?;
-        if let count @ 1.. = trunk.dropped_vision_tensors() {
-            runtime.note(format!("{}: dropped the vision tower ({count} tensors) and its config", path.display()));
-        }
         let mut source = Self { path, config, trunk, separate_head: None };
         if let Head::From(other) = head {
             source.separate_head = Some(source.open_head(other)?);
