@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::affine::Format;
 use crate::arch::{Model, Role, Tensor, Weights};
+use crate::constraints::matrices;
 use crate::imatrix::{sample_rows, typical_energy, weighted_squares};
 use crate::output::{round_alone, rounding_error};
 use crate::plan::{VERSION, each_named, read_versioned, write_json};
@@ -91,7 +92,7 @@ impl CostTable {
             Metric::Best if statistics.has_sensitivity() => Unit::Nats,
             Metric::Best => Unit::RoleWeighted,
         };
-        let matrices: Vec<&Tensor> = source.model().trunk().filter(|tensor| tensor.is_matrix()).collect();
+        let matrices: Vec<&Tensor> = matrices(source.model()).collect();
         let sink = sink_layer(source.model(), statistics)?;
         runtime.progress.stage("pricing formats", matrices.len() as u64);
         let price = |tensor: &Tensor| {
@@ -117,7 +118,7 @@ impl CostTable {
         let free = |t: &Tensor| {
             (t.module().to_owned(), Format::all_for(t.columns()).map(|format| Cost { format, cost: 0.0 }).collect())
         };
-        Self { version: VERSION, unit, tensors: model.trunk().filter(|tensor| tensor.is_matrix()).map(free).collect() }
+        Self { version: VERSION, unit, tensors: matrices(model).map(free).collect() }
     }
 
     /// Reads a cost table.
