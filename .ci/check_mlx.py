@@ -1,6 +1,7 @@
 """Builds of the oracles through whichever stock mlx_lm is on the path: check_mlx.py QUANTLOOM_BINARY."""
 
 import ctypes.util
+import inspect
 import itertools
 import json
 import subprocess
@@ -38,8 +39,14 @@ def log_probabilities(logits: Any) -> Any:
     return np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True), np.float64)
 
 
+def load(build: Path) -> Any:
+    # Older releases run a build's own model file unasked.
+    options = {"trust_remote_code": True} if "trust_remote_code" in inspect.signature(load_model).parameters else {}
+    return load_model(build, **options)[0]
+
+
 def predictions(build: Path, tokens: Any) -> Any:
-    model = load_model(build)[0]
+    model = load(build)
     model.set_dtype(mx.float32)
     return log_probabilities(dequantize_model(model)(tokens))
 
@@ -71,6 +78,29 @@ def check_mixed_bits_and_that_our_score_is_the_loaders(out: Path) -> None:
     assert theirs < 0.05 and abs(ours / theirs - 1) < 0.01, (ours, theirs)
 
 
+def check_kolibri_through_its_own_model_file(out: Path) -> None:
+    kolibri, text = FIXTURES / "kolibri", FIXTURES / "prose.txt"
+    exact, policy = out.with_name("exact"), out.with_name("float.toml")
+    policy.write_text("version = 1\n[[rule]]\nbits = 16")
+    quantloom("convert", kolibri / "hf", "-o", exact, "--policy", policy, "--method", "stock")
+    assert oracle_kl(kolibri, exact) < 1e-6
+    tokens = mx.array(load_tokenizer(exact).encode(text.read_text())[:384]).reshape(4, 96)
+    for (name, limit), source in itertools.product([("mixed2", 0.3), ("mixed23", 0.2), ("q8", 0.004)], ["hf", "gguf"]):
+        quantloom("convert", kolibri / source, "-o", out, "--force", "--policy", name, "--tokens", 1024)
+        kl, theirs = oracle_kl(kolibri, out), mean_kl(predictions(exact, tokens), predictions(out, tokens))
+        ours = quantloom("score", kolibri / "hf", out, "--text", text, "--windows", 4, "--length", 96)
+        print(f"  {name} from {source}: KL {kl:.5f}")
+        assert kl < limit and abs(ours["candidates"][0]["kl"] / theirs - 1) < 0.01, (ours, theirs)
+    assert quantloom("verify", out)["passed"]
+
+    # As it really runs: packed, in 16 bits, and a token at a time past the sliding window.
+    model = load(out)
+    cache = model.make_cache()
+    steps = [model(tokens[:1, :20], cache), *(model(tokens[:1, at : at + 1], cache) for at in range(20, 48))]
+    assert steps[0].dtype == mx.float32
+    assert mean_kl(predictions(out, tokens[:1, :48]), log_probabilities(mx.concatenate(steps, 1))) < 0.004
+
+
 def check_stock_is_mx_quantize(out: Path) -> None:
     source = tensors(DENSE / "hf")
     for bits, group, dtype in itertools.product([2, 3, 4, 5, 6, 8], [32, 64, 128], ["bf16", "f16"]):
@@ -90,9 +120,10 @@ def check_a_graft_leaves_an_mlx_lm_build_as_good(out: Path) -> None:
     build = out.with_name("theirs")
     mlx_lm.convert(str(MOE / "hf"), str(build), quantize=True, q_bits=8)
     before = oracle_kl(MOE, build)
+    assert quantloom("verify", build)["passed"]
     quantloom("graft", build, "--from", MOE / "gguf/mtp-tiny-qwen35moe-Q8_0.gguf")
     found = quantloom("inspect", build)
-    assert found["mtp_head"] and not found["problems"], found
+    assert found["mtp_head"] and not found["problems"] and quantloom("verify", build)["passed"], found
     assert before < 0.004 and abs(oracle_kl(MOE, build) - before) < 1e-3
 
 

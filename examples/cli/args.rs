@@ -20,6 +20,9 @@ pub struct Cli {
     /// The most memory to use, such as 8GiB [default: three quarters of what is free]
     #[arg(long, global = true, value_name = "SIZE", value_parser = size, help_heading = "Common")]
     pub max_memory: Option<u64>,
+    /// How often convert and calibrate save their progress, to go on from after a kill
+    #[arg(long, global = true, value_name = "SECONDS", default_value = "120", help_heading = "Common")]
+    pub save_every: u64,
 }
 
 #[derive(Subcommand)]
@@ -49,6 +52,32 @@ pub enum Command {
         /// The file or folder
         path: PathBuf,
     },
+    /// Check that a build is whole and consistent, here or on the hub
+    #[command(after_help = "Examples:\n  quantloom verify out\n  quantloom verify out --remote ORG/NAME@main")]
+    Verify {
+        /// The MLX build, from any tool
+        #[arg(required_unless_present = "remote")]
+        dir: Option<PathBuf>,
+        /// Compare this published repository with the manifest: DIR's, or without DIR its own
+        #[arg(long, value_name = "ORG/NAME@REVISION")]
+        remote: Option<quantloom::Repository>,
+    },
+    /// Add measured results to a build's model card, or record your edits to it in the manifest
+    #[command(after_help = "Example:\n  quantloom card out --receipt score.json")]
+    Card {
+        /// The build
+        dir: PathBuf,
+        /// What `quantloom score --receipt` wrote
+        #[arg(long, value_name = "FILE")]
+        receipt: Option<PathBuf>,
+    },
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  quantloom completions zsh > ~/.zfunc/_quantloom")]
+    Completions {
+        /// The shell
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Args)]
@@ -76,12 +105,18 @@ pub struct Plan {
     /// Also show the predicted error at every other size
     #[arg(long, group = "target", help_heading = None)]
     pub frontier: bool,
+    /// Draw the bits by layer and role
+    #[arg(long, value_name = "FILE.svg", help_heading = None)]
+    pub plot_bits: Option<PathBuf>,
+    /// Draw the predicted KL against size
+    #[arg(long, value_name = "FILE.svg", help_heading = None)]
+    pub plot_kl: Option<PathBuf>,
 }
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("target").required(true).multiple(true)), group(ArgGroup::new("budget")))]
 pub struct RecipeArgs {
-    /// A GGUF (any shard, or their folder) or a safetensors folder
+    /// A GGUF (any shard, or their folder), a safetensors folder, or a hub id: ORG/NAME, with any @REVISION and :FILE.gguf
     pub source: PathBuf,
     /// The most that the weight files may take, MTP head included, such as 47GB (decimal) or 44GiB
     #[arg(long, value_parser = size, groups = ["target", "budget"], help_heading = "Target")]
@@ -108,6 +143,9 @@ pub struct RecipeArgs {
     /// The most bytes that decoding one token may read
     #[arg(long, value_name = "SIZE", value_parser = size, requires = "budget", help_heading = "Target")]
     pub max_read: Option<u64>,
+    /// The tokens of context that the memory estimate assumes
+    #[arg(long, value_name = "TOKENS", default_value = "8192", help_heading = "Target")]
+    pub context: NonZeroUsize,
 
     /// An importance matrix from llama.cpp or `quantloom calibrate`
     #[arg(long, value_name = "FILE", help_heading = "Rounding")]
@@ -117,6 +155,9 @@ pub struct RecipeArgs {
     /// How to round [default: fit with only --imatrix, else compensated]
     #[arg(long, ignore_case = true, help_heading = "Rounding")]
     pub method: Option<Method>,
+    /// How a fit searches; `classic` also makes fit the method
+    #[arg(long, ignore_case = true, default_value = "best", help_heading = "Rounding")]
+    pub fit: Fit,
     /// The type of scales and floats [default: bf16]
     #[arg(long, ignore_case = true, help_heading = "Rounding")]
     pub dtype: Option<Dtype>,
@@ -157,7 +198,7 @@ pub struct CorpusArgs {
 
 #[derive(Args)]
 pub struct Calibrate {
-    /// A GGUF (any shard, or their folder) or a safetensors folder
+    /// A GGUF (any shard, or their folder), a safetensors folder, or a hub id: ORG/NAME, with any @REVISION and :FILE.gguf
     pub source: PathBuf,
     /// The imatrix to write
     #[arg(short, long, value_name = "FILE.gguf")]
@@ -189,6 +230,16 @@ pub struct Score {
     /// Score the targets of a suite; `builtin` is an English and German one
     #[arg(long, value_name = "FILE", group = "trial")]
     pub suite: Option<PathBuf>,
+    /// Score a receipt's tokens again under its gates, and fail if the figures differ
+    #[arg(long, value_name = "RECEIPT", group = "trial")]
+    #[arg(conflicts_with_all = ["windows", "length", "receipt", "reference", "save_reference", "GateArgs"])]
+    pub replay: Option<PathBuf>,
+    /// Write a receipt: the models' hashes, the exact tokens and text, and all figures
+    #[arg(long, value_name = "FILE")]
+    pub receipt: Option<PathBuf>,
+    /// Draw the candidates' KL against their size
+    #[arg(long, value_name = "FILE.svg")]
+    pub plot_kl: Option<PathBuf>,
     /// Save the source's final states, for --reference
     #[arg(long, value_name = "FILE")]
     pub save_reference: Option<PathBuf>,
@@ -248,6 +299,14 @@ pub enum Method {
     Fit,
     /// Error feedback under Hessians from calibration
     Compensated,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Fit {
+    /// From many starts
+    Best,
+    /// Eight Lloyd steps from stock, on the moments of the inputs
+    Classic,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -1,14 +1,15 @@
 //! Each command: from its flags to a result in both forms.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use quantloom::affine::{Dtype, Format};
+use clap::CommandFactory;
+use quantloom::affine::{Dtype, Fit, Format};
 use quantloom::alloc::Solver;
 use quantloom::metrics::Gates;
 use quantloom::mtp::{self, Cycle};
 use quantloom::{
-    Corpus, CostTable, Head, Method, Metric, Plan, Recipe, Runtime, ScoreOptions, Source, Target, Text, Trial,
-    checkpoint,
+    Corpus, CostTable, Head, Hub, Method, Metric, Plan, Receipt, Recipe, Runtime, ScoreOptions, ScoreReport, Source,
+    Target, Text, Trial, Verification, checkpoint, plots,
 };
 use serde_json::{Value, json};
 
@@ -19,7 +20,7 @@ use crate::{AnyError, plan_text, score_text};
 pub struct Outcome {
     pub text: String,
     pub json: Value,
-    /// False if a gate failed.
+    /// False if a gate or a check failed.
     pub passed: bool,
 }
 
@@ -36,7 +37,7 @@ pub fn run(command: &Command, runtime: &Runtime) -> Result<Outcome, AnyError> {
         }
         Command::Plan(args) => plan(args, runtime),
         Command::Calibrate(args) => {
-            let source = Source::open(&args.source, &Head::Keep, runtime)?;
+            let source = open(&args.source, &Head::Keep, runtime)?;
             let corpus = Corpus::leading(&source, args.corpus.calibration.as_deref(), args.corpus.tokens, runtime)?;
             let made = quantloom::calibrate(&source, &corpus, args.sensitivity, &args.output, runtime)?;
             done(
@@ -46,12 +47,50 @@ pub fn run(command: &Command, runtime: &Runtime) -> Result<Outcome, AnyError> {
         }
         Command::Score(args) => score(args, runtime),
         Command::Graft(args) => {
-            let grafted = quantloom::graft(&args.dir, &args.from, args.mtp_bits, runtime)?;
+            let grafted = quantloom::graft(&args.dir, &Hub::locate(&args.from, runtime)?, args.mtp_bits, runtime)?;
             let (head, all) = (size(grafted.mtp_bytes), size(grafted.bytes));
             done(format!("grafted an MTP head of {head} onto {}, which now takes {all}\n", args.dir.display()), grafted)
         }
         Command::Inspect { path } => inspect(path),
+        Command::Verify { dir, remote } => verify(match (remote, dir) {
+            (Some(repository), _) => quantloom::verify_remote(repository, dir.as_deref())?,
+            (None, dir) => quantloom::verify(dir.as_ref().ok_or("nothing to verify")?, runtime)?,
+        }),
+        Command::Card { dir, receipt } => {
+            let results = quantloom::update_card(dir, receipt.as_deref())?.results;
+            done(format!("updated the card and the manifest of {}\n", dir.display()), json!({"results": results}))
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(*shell, &mut args::Cli::command(), "quantloom", &mut script);
+            let script = String::from_utf8(script)?;
+            done(script.clone(), json!({"script": script}))
+        }
     }
+}
+
+fn open(source: &Path, head: &Head, runtime: &Runtime) -> quantloom::Result<Source> {
+    Source::open(Hub::locate(source, runtime)?, head, runtime)
+}
+
+fn verify(found: Verification) -> Result<Outcome, AnyError> {
+    let lines = [("checked", &found.checked), ("skipped", &found.skipped), ("problem", &found.problems)];
+    let text: String =
+        lines.iter().flat_map(|(kind, lines)| lines.iter().map(move |line| format!("{kind}: {line}\n"))).collect();
+    let (passed, mut json) = (found.problems.is_empty(), serde_json::to_value(&found)?);
+    json["passed"] = passed.into();
+    Ok(Outcome { text: text + if passed { "verified\n" } else { "FAILED\n" }, json, passed })
+}
+
+fn check_plot(path: &Path) -> Result<(), checkpoint::Error> {
+    checkpoint::check_replaceable(path, "an SVG plot", || {
+        checkpoint::read_text(path).is_ok_and(|text| text.starts_with("<svg"))
+    })
+}
+
+fn write_plot(path: &Path, plot: Option<String>, missing: &str) -> Result<(), checkpoint::Error> {
+    let plot = plot.ok_or_else(|| checkpoint::Error::new(path, missing))?;
+    checkpoint::write_atomically(path, |out| out.write_all(plot.as_bytes()))
 }
 
 fn source_and_recipe(args: &args::RecipeArgs, runtime: &Runtime) -> Result<(Source, Recipe), AnyError> {
@@ -74,6 +113,8 @@ fn source_and_recipe(args: &args::RecipeArgs, runtime: &Runtime) -> Result<(Sour
             args::Method::Compensated => Method::Compensated,
         }),
         dtype: args.dtype.map(|dtype| if matches!(dtype, args::Dtype::F16) { Dtype::F16 } else { Dtype::Bf16 }),
+        fit: if args.fit == args::Fit::Classic { Fit::Classic } else { Fit::Best },
+        context: args.context.get(),
         mtp_bits: args.mtp_bits,
         metric: if matches!(args.metric, args::Metric::Raw) { Metric::Raw } else { Metric::Best },
         solver: if matches!(args.solver, args::Solver::Greedy) { Solver::Greedy } else { Solver::Exact },
@@ -81,21 +122,35 @@ fn source_and_recipe(args: &args::RecipeArgs, runtime: &Runtime) -> Result<(Sour
         sample_rows: args.sample_rows.get(),
         ..Recipe::new(target)
     };
-    let head = args.mtp.clone().map_or(if args.no_mtp { Head::Drop } else { Head::Keep }, Head::From);
-    Ok((Source::open(&args.source, &head, runtime)?, recipe))
+    let head = args
+        .mtp
+        .as_deref()
+        .map(|path| Hub::locate(path, runtime))
+        .transpose()?
+        .map_or(if args.no_mtp { Head::Drop } else { Head::Keep }, Head::From);
+    Ok((open(&args.source, &head, runtime)?, recipe))
 }
 
 fn plan(args: &args::Plan, runtime: &Runtime) -> Result<Outcome, AnyError> {
     let (source, mut recipe) = source_and_recipe(&args.recipe, runtime)?;
     // Naming the method asks for its costs even where the target leaves nothing to choose.
-    recipe.method = recipe.method.or((args.frontier || args.save_costs.is_some()).then(|| recipe.method()));
+    recipe.method = recipe
+        .method
+        .or((args.frontier || args.save_costs.is_some() || args.plot_kl.is_some()).then(|| recipe.method()));
     if let Some(path) = &args.output {
         checkpoint::check_replaceable(path, "a plan", || Plan::read(path).is_ok())?;
     }
     if let Some(path) = &args.save_costs {
         checkpoint::check_replaceable(path, "a cost table", || CostTable::read(path).is_ok())?;
     }
+    args.plot_bits.iter().chain(&args.plot_kl).try_for_each(|path| check_plot(path))?;
     let planned = quantloom::plan(&source, &recipe, runtime)?;
+    if let Some(path) = &args.plot_kl {
+        let ours = Vec::from_iter(planned.report.predicted_kl.map(|kl| ("this plan", planned.report.bytes, kl)));
+        let missing = "no KL is predicted without calibration, or an imatrix from `calibrate --sensitivity`";
+        write_plot(path, plots::kl_by_size(&planned.predicted_frontier(), &ours), missing)?;
+    }
+    args.plot_bits.iter().try_for_each(|path| write_plot(path, Some(plots::bits_by_layer(&planned.report)), ""))?;
     args.output.iter().try_for_each(|path| planned.plan.write(path))?;
     args.save_costs.iter().zip(&planned.costs).try_for_each(|(path, costs)| costs.write(path))?;
     let (mut text, mut json) = (plan_text::plan(&planned.report), serde_json::to_value(&planned.report)?);
@@ -118,19 +173,54 @@ fn gates(args: &args::GateArgs, suite: bool) -> Option<Gates> {
     })
 }
 
-fn score(args: &args::Score, runtime: &Runtime) -> Result<Outcome, AnyError> {
-    let open = |path| Source::open(path, &Head::Keep, runtime);
-    let (source, candidates) = (open(&args.source)?, args.candidates.iter().map(open).collect::<Result<Vec<_>, _>>()?);
-    let trial = match (&args.text, &args.suite) {
-        (Some(path), _) => Trial::of_text(&Text::of(&source)?, path, args.windows.get(), args.length)?,
-        (None, path) => {
-            Trial::of_suite(&Text::of(&source)?, &quantloom::load_suite(path.as_ref().ok_or("nothing to score on")?)?)?
-        }
+fn score_anew(
+    args: &args::Score,
+    source: &Source,
+    candidates: &[Source],
+    runtime: &Runtime,
+) -> Result<ScoreReport, AnyError> {
+    let path = args.text.as_ref().or(args.suite.as_ref()).ok_or("nothing to score on")?;
+    let trial = match args.text {
+        Some(_) => Trial::of_text(&Text::of(source)?, path, args.windows.get(), args.length)?,
+        None => Trial::of_suite(&Text::of(source)?, &quantloom::load_suite(path)?)?,
     };
+    if let Some(path) = &args.receipt {
+        checkpoint::check_replaceable(path, "a receipt", || Receipt::read(path).is_ok())?;
+    }
     let gates = gates(&args.gates, args.suite.is_some());
     let options =
         ScoreOptions { gates, reference: args.reference.clone(), save_reference: args.save_reference.clone() };
-    let report = quantloom::score(&source, &candidates, &trial, &options, runtime)?;
+    let report = quantloom::score(source, candidates, &trial, &options, runtime)?;
+    if let Some(receipt) = &args.receipt {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        Receipt::new(source, candidates, &trial, &name, &report)?.write(receipt)?;
+    }
+    Ok(report)
+}
+
+fn score(args: &args::Score, runtime: &Runtime) -> Result<Outcome, AnyError> {
+    args.plot_kl.as_deref().map(check_plot).transpose()?;
+    let open = |path: &PathBuf| open(path, &Head::Keep, runtime);
+    let (source, candidates) = (open(&args.source)?, args.candidates.iter().map(open).collect::<Result<Vec<_>, _>>()?);
+    let (report, differences) = match &args.replay {
+        Some(path) => {
+            Receipt::read(path)?.replay(&source, &candidates, runtime).map(|(report, found)| (report, Some(found)))?
+        }
+        None => (score_anew(args, &source, &candidates, runtime)?, None),
+    };
+    if let Some(path) = &args.plot_kl {
+        let names = candidates.iter().map(|candidate| candidate.path().file_name().and_then(|name| name.to_str()));
+        let points = report
+            .candidates
+            .iter()
+            .zip(names)
+            .map(|(found, name)| (name.unwrap_or("build"), found.bytes, found.summary.kl));
+        write_plot(
+            path,
+            plots::kl_by_size(&[], &points.collect::<Vec<_>>()),
+            "every KL is zero, so there is nothing to draw",
+        )?;
+    }
 
     let advise = |candidate: &quantloom::CandidateReport| {
         let rates: Vec<f64> =
@@ -143,7 +233,14 @@ fn score(args: &args::Score, runtime: &Runtime) -> Result<Outcome, AnyError> {
     for (index, advice) in advice.iter().enumerate().filter(|(_, advice)| advice.is_some()) {
         json["candidates"][index]["draft_depth"] = json!(advice);
     }
-    Ok(Outcome { text: score_text::score(&report, &advice), json, passed: report.passed })
+    let (mut text, mut passed) = (score_text::score(&report, &advice), report.passed);
+    if let Some(differences) = differences {
+        text.extend(differences.iter().map(|difference| format!("differs: {difference}\n")));
+        passed = differences.is_empty();
+        text += if passed { "replay: the receipt holds\n" } else { "replay: FAILED\n" };
+        json["replay_differences"] = differences.into();
+    }
+    Ok(Outcome { text, json, passed })
 }
 
 fn inspect(path: &Path) -> Result<Outcome, AnyError> {

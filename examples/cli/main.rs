@@ -9,6 +9,7 @@ mod table;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::Parser;
 use quantloom::Runtime;
@@ -56,6 +57,11 @@ fn run(cli: &args::Cli, console: &Console) -> Result<commands::Outcome, AnyError
     let defaults = Runtime::default();
     commands::run(
         &cli.command,
-        &Runtime { max_memory: cli.max_memory.unwrap_or(defaults.max_memory), progress: console, ..defaults },
+        &Runtime {
+            max_memory: cli.max_memory.unwrap_or(defaults.max_memory),
+            save_every: Duration::from_secs(cli.save_every),
+            progress: console,
+            ..defaults
+        },
     )
 }

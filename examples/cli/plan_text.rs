@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use quantloom::arch::Role;
-use quantloom::{Converted, FrontierPoint, PlanReport, PlannedTensor, Unit};
+use quantloom::{Converted, FrontierPoint, Method, PlanReport, PlannedTensor, Unit};
 
 use crate::table::{size, table};
 
@@ -19,13 +19,20 @@ fn totals(report: &PlanReport) -> String {
     let mut text =
         format!("{} ({} bytes{head}), {:.3} bits per weight\n", size(report.bytes), report.bytes, report.bpw);
     text += &format!("decoding one token reads {}\n", size(report.read_bytes_per_token));
+    text += &format!("estimated memory: {}\n", report.memory);
     text.extend(report.predicted_kl.map(|kl| format!("predicted KL: {kl:.4}\n")));
     text
 }
 
 pub fn converted(output: &Path, built: &Converted) -> String {
     let measured = built.measured_kl.map(|kl| format!("measured KL on held-back calibration text: {kl:.4}\n"));
-    format!("wrote {}: {}{}", output.display(), totals(&built.plan), measured.unwrap_or_default())
+    let mut text = format!("wrote {}: {}{}", output.display(), totals(&built.plan), measured.unwrap_or_default());
+    text.extend(built.fit_statistics.filter(|fit| built.method == Method::Fit && fit.stock_error > 0.0).map(|fit| {
+        let (improved, groups, share) = (fit.improved, fit.groups, 100.0 * fit.error / fit.stock_error);
+        format!("the fit improved {improved} of {groups} groups, and left {share:.1}% of stock's weighted error\n")
+    }));
+    text.extend(built.plan.model_file.as_ref().map(|name| format!("mlx-lm needs --trust-remote-code to run {name}\n")));
+    text
 }
 
 fn bits_per_weight<'a>(tensors: impl Iterator<Item = &'a PlannedTensor>) -> String {

@@ -1,34 +1,27 @@
-//! The forward sweep of calibration, and what the sweeps leave behind.
+//! Calibration: what it needs, and what it leaves behind.
 
 use std::path::Path;
-use std::sync::Mutex;
 
-use ndarray::ArrayView2;
 use serde::Serialize;
 
 use crate::arch::{Model, Weights};
+use crate::checkpoint::{self, Journal};
 use crate::container::Files;
 use crate::corpus::WINDOW;
-use crate::forward::{self, Batch, Matrix, Observer, Precision, Runner, Site, Tape};
-use crate::gradients::{self, Findings};
-use crate::imatrix::Importance;
-use crate::{Corpus, Method, Recipe, Result, Runtime, Source, Statistics, Trial, compensate, drafts, score};
+use crate::forward::{self, Tape};
+use crate::sweeps::Sweeps;
+use crate::{CalibrationText, Corpus, Result, Runtime, Source, Statistics, Tool, Trial, compensate, gradients, score};
 
 /// Tokens per batch. It is fixed, so that no sum depends on the memory limit.
 pub(crate) const BATCH_ROWS: usize = 4096;
-/// An expert that saw fewer tokens is reported.
-const FEW_TOKENS: f32 = 32.0;
 
 /// What the forward and backward sweeps found out about a source. Any number of builds can be made from it.
 pub struct Calibration {
-    pub(crate) batches: Vec<Batch>,
+    pub(crate) sweeps: Sweeps,
+    pub(crate) text: CalibrationText,
     held_back: Vec<Vec<u32>>,
-    /// Under `(block, batch)`, the source's input to that block, or after the last block its output.
-    pub(crate) states: Tape,
-    pub(crate) findings: Findings,
     /// What each of two further tapes may keep in memory.
     pub(crate) tape_memory: u64,
-    statistics: Statistics,
 }
 
 /// What [`calibrate`] wrote.
@@ -43,6 +36,7 @@ pub struct Calibrated {
 }
 
 /// Runs `corpus` through the source and writes an imatrix GGUF, with the backward sweep's findings if `sensitivity`.
+/// After a kill, the same call goes on from the progress that was last saved.
 ///
 /// # Errors
 /// If the job does not fit the memory limit, the model cannot be run, or `output` is something other than an imatrix
@@ -54,21 +48,32 @@ pub fn calibrate(
     output: &Path,
     runtime: &Runtime,
 ) -> Result<Calibrated> {
-    crate::checkpoint::check_replaceable(output, "an imatrix", || Statistics::open(output).is_ok())?;
-    let model = source.model();
-    let mut statistics = if sensitivity {
-        Calibration::sweep(source, corpus, false, runtime, &|_| Ok(()))?.statistics
+    checkpoint::check_replaceable(output, "an imatrix", || Statistics::open(output).is_ok())?;
+    let (model, mut journal) = (source.model(), Journal::claim(output)?);
+    let (stamp, head) = (checkpoint::stamp(&source.files())?, model.mtp.is_some());
+    let fingerprint = format!("{:?} {:?} {sensitivity} {head} {stamp}", Tool::running(), corpus.identity());
+    runtime.note_resumption(output, journal.resume(&checkpoint::sha256(fingerprint.as_bytes()), runtime.save_every)?);
+    let sweeps = if sensitivity {
+        Calibration::sweep(source, corpus, false, Some(&journal), runtime, &|_| Ok(()))?.sweeps
     } else {
         let needed = source.resident_bytes()
             + statistics_bytes(model)
             + forward::working_bytes(model, corpus.tokens().min(BATCH_ROWS), WINDOW, false);
-        let tape = Tape::new(runtime.spare_memory("calibrating this model", needed)?, &runtime.scratch);
-        forward_sweep(source, corpus, &Batch::pack(&corpus.windows, BATCH_ROWS), &tape, None, runtime)?
+        Sweeps::run(
+            source,
+            corpus,
+            false,
+            runtime.spare_memory("calibrating this model", needed)?,
+            Some(&journal),
+            runtime,
+        )?
     };
+    let mut statistics = sweeps.gathered.statistics;
     for tensor in model.tensors().iter().filter(|_| matches!(source.trunk.store().files, Files::Gguf(_))) {
         source.trunk.stored_name(tensor.id).map(|name| statistics.alias(tensor, name)).transpose()?;
     }
     statistics.write(output, &corpus.name, corpus.windows.len(), corpus.tokens().min(WINDOW))?;
+    journal.clear()?;
     Ok(Calibrated { tokens: corpus.tokens(), entries: statistics.entries().count(), sensitivity })
 }
 
@@ -88,25 +93,15 @@ impl Calibration {
     /// # Errors
     /// If the job, compensated rounding included, does not fit the memory limit, or the model cannot be run.
     pub fn run(source: &Source, corpus: &Corpus, runtime: &Runtime) -> Result<Self> {
-        Self::sweep(source, corpus, true, runtime, &|_| Ok(()))
+        Self::sweep(source, corpus, true, None, runtime, &|_| Ok(()))
     }
 
-    pub(crate) fn for_recipe(
-        source: &Source,
-        recipe: &Recipe,
-        runtime: &Runtime,
-        check_disk: &dyn Fn(u64) -> Result<()>,
-    ) -> Result<Self> {
-        let corpus =
-            Corpus::spread(source, recipe.calibration.as_deref(), recipe.tokens, recipe.tuning.short_share, runtime)?;
-        Self::sweep(source, &corpus, recipe.method() == Method::Compensated, runtime, check_disk)
-    }
-
-    /// `rounding` says that compensated rounding will follow. `check_disk` is told how much may spill.
-    fn sweep(
+    /// `rounding` says that compensated rounding will follow. `check_disk` is told how much may go to disk.
+    pub(crate) fn sweep(
         source: &Source,
         corpus: &Corpus,
         rounding: bool,
+        journal: Option<&Journal>,
         runtime: &Runtime,
         check_disk: &dyn Fn(u64) -> Result<()>,
     ) -> Result<Self> {
@@ -120,21 +115,15 @@ impl Calibration {
             source.resident_bytes() + statistics_bytes(model) + per_token as u64 + working,
         )?;
         let saved = (2 * (model.blocks.len() + 1) * tokens * model.hidden) as u64;
-        check_disk(
-            saved.saturating_sub(spare / 2) + gradients::kept_bytes(model) + 8 * (tokens * model.hidden) as u64,
-        )?;
-
-        let (batches, states) = (Batch::pack(&corpus.windows, BATCH_ROWS), Tape::new(spare / 2, &runtime.scratch));
-        let scratch = Tape::new(spare / 4, &runtime.scratch);
-        let mut statistics = forward_sweep(source, corpus, &batches, &scratch, Some(&states), runtime)?;
-        let kept = Tape::new(spare / 4, &runtime.scratch);
-        let findings = gradients::sweep(source, &batches, [&states, &scratch], kept, &mut statistics, runtime)?;
-        Ok(Self { batches, held_back: corpus.held_back.clone(), states, findings, tape_memory: spare / 4, statistics })
+        // A journal keeps three saves of each of the two streams.
+        check_disk(saved + gradients::kept_bytes(model) + 24 * (tokens * model.hidden) as u64)?;
+        let sweeps = Sweeps::run(source, corpus, true, spare, journal, runtime)?;
+        Ok(Self { sweeps, text: corpus.identity(), held_back: corpus.held_back.clone(), tape_memory: spare / 4 })
     }
 
     /// Importance and sensitivity.
     pub fn statistics(&self) -> &Statistics {
-        &self.statistics
+        &self.sweeps.gathered.statistics
     }
 
     /// A build's mean KL on the windows that were held back, and that of each window.
@@ -157,49 +146,4 @@ impl Calibration {
             scores.0.iter().map(|case| Ok(scores.summary(|other| other.id == case.id)?.kl)).collect::<Result<_>>()?;
         Ok((Some(scores.summary(|_| true)?.kl), by_window))
     }
-}
-
-/// The second moments of every projection's inputs.
-struct Moments<'a>(&'a Model, Vec<Mutex<Option<Importance>>>);
-
-impl Observer for Moments<'_> {
-    fn inputs(&self, site: Site, inputs: ArrayView2<f32>) {
-        let (tensor, mut entry) = (&self.0[site.tensor], self.1[site.tensor].lock().expect("no observer panics"));
-        entry.get_or_insert_with(|| Importance::new(tensor.experts(), tensor.columns())).add(site.expert, inputs);
-    }
-}
-
-/// Gathers the imatrix, the head's and the MTP block's included. `states` receives each block's input.
-fn forward_sweep(
-    source: &Source,
-    corpus: &Corpus,
-    batches: &[Batch],
-    scratch: &Tape,
-    states: Option<&Tape>,
-    runtime: &Runtime,
-) -> Result<Statistics> {
-    let model = source.model();
-    let moments = Moments(model, model.tensors().iter().map(|_| Mutex::default()).collect());
-    let runner = Runner::new(source).observed_by(&moments);
-    runtime.progress.stage("forward sweep", ((model.blocks.len() + 1) * batches.len()) as u64);
-    let mut save = |block, batch, input: &Matrix| {
-        runtime.progress.advance(1);
-        states.map_or(Ok(()), |states| states.put((block, batch), input.clone(), Precision::Half))
-    };
-    runner.run_saving(batches, scratch, 0, &mut save)?;
-    for (index, batch) in batches.iter().enumerate() {
-        let last = scratch.take((0, index))?;
-        moments.inputs(model.head.into(), last.view());
-        if model.mtp.is_some() {
-            runner.drafts(batch, &last, &drafts::following(batch, &corpus.windows, 1), &mut Vec::new())?;
-        }
-    }
-    let mut statistics = Statistics::default();
-    for (tensor, entry) in model.tensors().iter().zip(moments.1) {
-        if let Some(importance) = entry.into_inner().expect("no observer panics") {
-            statistics.insert_importance(tensor, importance);
-        }
-    }
-    statistics.review(model, FEW_TOKENS, runtime)?;
-    Ok(statistics)
 }

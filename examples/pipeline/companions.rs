@@ -93,6 +93,10 @@ impl Companions {
                 (config, object(GENERATION_CONFIG)?, eos)
             }
         };
+        if let Some(fields) = tokenizer_config.as_object_mut() {
+            // transformers saves where it loaded the tokenizer from.
+            fields.retain(|key, _| !key.ends_with("name_or_path") && !key.ends_with("_file"));
+        }
         // The file wins in current loaders, and older ones read only the field.
         match (texts.get(TEMPLATE), tokenizer_config["chat_template"].as_str()) {
             (Some(template), _) => tokenizer_config["chat_template"] = template.as_str().into(),

@@ -5,28 +5,33 @@ use std::sync::Mutex;
 
 use ndarray::{ArrayView2, Axis, aview1};
 use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 
 use crate::affine::{Compensator, OutputMetric};
-use crate::arch::{Block, Branch, Model, TensorId, Weights};
+use crate::arch::{Block, Branch, Model, Tensor, TensorId, Weights};
 use crate::calibrate::BATCH_ROWS;
+use crate::checkpoint::Journal;
 use crate::corpus::WINDOW;
 use crate::error::abridged;
-use crate::forward::{self, Carry, Matrix, Precision, Route, Runner, Site, Tape};
-use crate::imatrix::Hessian;
+use crate::forward::{self, Batch, Carry, Matrix, Precision, Route, Runner, Site, Tape, TapeIndex};
+use crate::imatrix::{Hessian, clip_rows};
 use crate::output::{Writer, rounding_error};
 use crate::{Calibration, Result, Source, Tuning};
 
 /// Weights rounded at once, where no output Hessian ties the rows together.
 const BAND_WEIGHTS: usize = 4 << 20;
+/// The slots of the stream tape.
+const BUILD: usize = 0;
+const SOURCE: usize = 1;
 
 /// An upper estimate of what the sweep holds, apart from its tapes.
 pub(crate) fn working_bytes(model: &Model, tokens: usize) -> u64 {
-    let (threads, hidden) = (rayon::current_num_threads(), model.hidden);
+    let (threads, hidden, tokens) = (rayon::current_num_threads(), model.hidden, tokens + tokens / 4);
     let floats = |branch: &Branch| {
         let (output, inner) = (&model[branch.output], model[branch.output].columns());
         let widest = branch.inputs.iter().map(|&input| model[input].outputs()).max().unwrap_or(0);
         let (at_once, share) =
-            if output.experts() > 1 { (threads, (2.0 / model.sparsity()).min(1.0)) } else { (1, 1.0) };
+            if output.experts() > 1 { (threads, (2.0 / model.sparsity()).min(1.0)) } else { (1, 0.0) };
         // Hessians with their factors, the weights with their corrections, and the outputs that wait to be summed.
         at_once
             * (5 * hidden.max(inner).pow(2)
@@ -34,35 +39,77 @@ pub(crate) fn working_bytes(model: &Model, tokens: usize) -> u64 {
                 + ((tokens * hidden) as f64 * share) as usize)
     };
     let unit = model.blocks.iter().flat_map(|block| &block.branches).map(floats).max().unwrap_or(0);
-    let streams = 2 * tokens * hidden + 4 * hidden * hidden + 3 * BAND_WEIGHTS;
+    let streams = 4 * tokens * hidden + 4 * hidden * hidden + 3 * BAND_WEIGHTS;
     4 * (unit + streams) as u64 + forward::working_bytes(model, tokens.min(BATCH_ROWS), WINDOW, false) / 2
 }
 
-/// Rounds and writes every quantized matrix of the trunk. `build` reads what `writer` writes, and already holds the
-/// tensors that stay in float.
-pub(crate) fn round_trunk(writer: &Writer, build: &Source, calibration: &Calibration, tuning: &Tuning) -> Result<()> {
-    let (model, scratch) = (writer.source.model(), &writer.runtime.scratch);
-    let (stream, repaired) = (Tape::new(calibration.tape_memory / 2, scratch), Mutex::default());
-    let sweep = Sweep {
+/// How far the sweep has come.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Position {
+    /// The blocks that are written. With the first, the embedding is too.
+    blocks: usize,
+    stream: TapeIndex,
+    repaired: Vec<String>,
+}
+
+impl Position {
+    pub fn has_passed(&self, model: &Model, tensor: &Tensor) -> bool {
+        tensor.layer.map_or(self.blocks > 0 && tensor.id == model.embedding, |layer| 2 * layer + 2 <= self.blocks)
+    }
+}
+
+/// Rounds and writes every quantized matrix of the trunk from `start` on, and calls `save` when `journal` is due.
+/// `build` reads what `writer` writes, and already holds the tensors that stay in float.
+pub(crate) fn round_trunk(
+    writer: &Writer,
+    build: &Source,
+    calibration: &Calibration,
+    tuning: &Tuning,
+    journal: &Journal,
+    start: Position,
+    save: &dyn Fn(Position) -> Result<()>,
+) -> Result<()> {
+    let (model, text) = (writer.source.model(), &calibration.sweeps);
+    let sink = calibration.statistics().sink_block(model)?.unwrap_or(0);
+    let count = tuning.first_tokens.min(model.vocabulary).min(text.tokens() / 4) * usize::from(sink > 0);
+    // A vocabulary starts with its commonest tokens, so these are all the early ones and ever fewer of the later.
+    let token = |index: usize| index.max((model.vocabulary as f64 * (index as f64 / count as f64).powi(3)) as usize);
+    let firsts: Vec<_> = (0..count).map(|index| vec![token(index) as u32]).collect();
+    let mut sweep = Sweep {
         writer,
         source: Runner::new(writer.source),
         build: Runner::new(build),
         calibration,
         tuning,
-        stream,
-        repaired,
+        batches: [text.batches.clone(), Batch::pack(&firsts, BATCH_ROWS)].concat(),
+        stream: Tape::lasting(calibration.tape_memory / 2, &journal.path("stream"), start.stream),
+        inner: Tape::new(calibration.tape_memory / 2, &writer.runtime.scratch),
+        repaired: start.repaired.into(),
     };
-    let mut hessian = calibration.findings.embedding.clone();
-    hessian.shrink(None, tuning.shrinkage);
-    sweep.round(&[model.embedding], 0, &hessian, Correction::None, &[])?;
-    for (index, batch) in calibration.batches.iter().enumerate() {
-        sweep.stream.put((0, index), sweep.build.embed(&batch.tokens)?, Precision::Exact)?;
+    if start.blocks == 0 {
+        let mut hessian = text.gathered.findings.embedding.clone().expect("the backward sweep has ended");
+        hessian.shrink(None, tuning.shrinkage);
+        sweep.round(&[model.embedding], 0, &hessian, Correction::None, &[])?;
+        for (index, batch) in sweep.batches.iter().enumerate() {
+            sweep.stream.put((BUILD, index), sweep.build.embed(&batch.tokens)?, Precision::Exact)?;
+            if index >= text.batches.len() {
+                sweep.stream.put((SOURCE, index), sweep.source.embed(&batch.tokens)?, Precision::Exact)?;
+            }
+        }
     }
-    for (number, block) in model.blocks.iter().enumerate() {
-        sweep.block(number, block, &Tape::new(calibration.tape_memory / 2, scratch))?;
+    for (number, block) in model.blocks.iter().enumerate().skip(start.blocks) {
+        if number >= sink {
+            sweep.batches.truncate(text.batches.len());
+        }
+        sweep.block(number, block)?;
+        if journal.is_due() {
+            let repaired = sweep.repaired.get_mut().expect("no rounding panics").clone();
+            save(Position { blocks: number + 1, stream: sweep.stream.save()?, repaired })?;
+        }
     }
     if model.head != model.embedding {
-        let inputs = sweep.inputs(model.blocks.len(), model.final_norm, &calibration.findings.head_norms)?;
+        let inputs =
+            sweep.inputs(model.blocks.len(), model.final_norm, &calibration.sweeps.gathered.findings.head_norms)?;
         sweep.round(&[model.head], 0, &inputs.hessian, inputs.correction(), &[])?;
     }
     let mut repaired = sweep.repaired.into_inner().expect("no rounding panics");
@@ -79,8 +126,13 @@ struct Sweep<'a> {
     build: Runner<'a>,
     calibration: &'a Calibration,
     tuning: &'a Tuning,
-    /// The build's residual stream, under `(0, batch)`.
+    /// The calibration's batches and then, until the attention sink is built, batches of lone first tokens from all
+    /// over the vocabulary. A text starts with few distinct tokens, and any that misses the sink ruins its window.
+    batches: Vec<Batch>,
+    /// The build's residual stream, and for the lone tokens the source's too.
     stream: Tape,
+    /// What an output projection reads, until it is rounded.
+    inner: Tape,
     repaired: Mutex<Vec<String>>,
 }
 
@@ -98,7 +150,9 @@ enum Correction<'a> {
 struct Inputs {
     /// One matrix per batch.
     normed: Vec<Matrix>,
-    weights: Vec<f32>,
+    /// What the source feeds to them.
+    wanted: Vec<Matrix>,
+    weights: Vec<Vec<f32>>,
     /// Over all tokens.
     hessian: Hessian,
     drift: Option<Matrix>,
@@ -117,25 +171,40 @@ struct Unit<'a> {
     routes: Vec<(usize, Route)>,
 }
 
+impl Unit<'_> {
+    fn output(&self) -> Site {
+        Site { tensor: self.branch.output, expert: self.expert }
+    }
+}
+
+/// What a block's output projections are fitted to, batch by batch.
+struct Outputs {
+    weights: Vec<Vec<f32>>,
+    /// What a unit should add to the stream, per unit of route weight.
+    owed: Vec<Matrix>,
+}
+
 impl Sweep<'_> {
-    fn token_weights(&self, norms: &[f32]) -> Vec<f32> {
-        let firsts = self
-            .calibration
-            .batches
-            .iter()
-            .flat_map(|batch| batch.segments.iter().map(|segment| batch.first + segment.rows.start));
-        self.tuning.token_weights().of(norms, firsts)
+    /// The source's input to a block.
+    fn source_states(&self, number: usize, batch: usize) -> Result<Matrix> {
+        let saved = batch < self.calibration.sweeps.batches.len();
+        Ok(if saved { self.calibration.sweeps.states.get((number, batch)) } else { self.stream.get((SOURCE, batch)) }?)
     }
 
-    /// The weights of a route's tokens. An expert's error reaches the stream times its route weight.
-    fn route_weights(&self, token_weights: &[f32], batch: usize, route: &Route) -> Vec<f32> {
-        let token_weights = &token_weights[self.calibration.batches[batch].span()];
-        route.rows.iter().zip(&route.weights).map(|(&row, weight)| token_weights[row] * weight * weight).collect()
+    /// Each batch's token weights.
+    fn token_weights(&self, norms: &[f32]) -> Vec<Vec<f32>> {
+        let (text, lone) = self.batches.split_at(self.calibration.sweeps.batches.len());
+        let firsts =
+            text.iter().flat_map(|batch| batch.segments.iter().map(|segment| batch.first + segment.rows.start));
+        let weights = self.tuning.token_weights().of(norms, firsts);
+        let lone = lone.iter().map(|batch| vec![self.tuning.first_token_weight; batch.tokens.len()]);
+        text.iter().map(|batch| weights[batch.span()].to_vec()).chain(lone).collect()
     }
 
-    /// The regression that `hessian` gathered, times `strength`.
+    /// The regression that `hessian` gathered, times `strength`, unless so few tokens would leave next to nothing of it.
     fn regression(&self, hessian: &Hessian, columns: usize, strength: f32) -> Option<Matrix> {
-        let ridge = self.tuning.damping + self.tuning.ridge * (columns as f64 / hessian.effective_inputs()) as f32;
+        let scarcity = Some(columns as f64 / hessian.effective_inputs()).filter(|&scarcity| scarcity < 8.0)?;
+        let ridge = self.tuning.damping + self.tuning.ridge * scarcity as f32;
         hessian.regression(ridge).map(|solution| solution * strength)
     }
 
@@ -143,21 +212,18 @@ impl Sweep<'_> {
         let (hidden, strength) = (self.source.model().hidden, self.tuning.input_correction);
         let mut inputs = Inputs {
             normed: Vec::new(),
+            wanted: Vec::new(),
             weights: self.token_weights(norms),
             hessian: Hessian::new(hidden),
             drift: None,
         };
-        for (index, batch) in self.calibration.batches.iter().enumerate() {
-            let normed = self.build.norm(norm, self.stream.get((0, index))?)?;
-            let drift = (strength > 0.0)
-                .then(|| self.source.norm(norm, self.calibration.states.get((number, index))?))
-                .transpose()?;
-            inputs.hessian.add(
-                normed.view(),
-                &inputs.weights[batch.span()],
-                drift.map(|wanted| wanted - &normed).as_ref().map(ArrayView2::from),
-            );
+        for (index, weights) in inputs.weights.iter().enumerate() {
+            let normed = self.build.norm(norm, self.stream.get((BUILD, index))?)?;
+            let wanted = self.source.norm(norm, self.source_states(number, index)?)?;
+            let drift = (strength > 0.0).then(|| &wanted - &normed);
+            inputs.hessian.add(normed.view(), weights, drift.as_ref().map(ArrayView2::from));
             inputs.normed.push(normed);
+            inputs.wanted.push(wanted);
         }
         inputs.drift = self.regression(&inputs.hessian, hidden, strength);
         inputs.hessian.shrink(None, self.tuning.shrinkage);
@@ -220,7 +286,7 @@ impl Sweep<'_> {
     fn metrics(&self, tensors: &[TensorId]) -> Result<Vec<Option<OutputMetric>>> {
         tensors
             .iter()
-            .map(|&tensor| self.calibration.findings.output_metric(tensor, self.tuning.output_damping))
+            .map(|&tensor| self.calibration.sweeps.output_metric(tensor, self.tuning.output_damping))
             .collect()
     }
 
@@ -237,112 +303,64 @@ impl Sweep<'_> {
         Ok(units)
     }
 
-    /// Runs `work` on each unit, a few at a time, and adds `factor` times its outputs to `sums` in the units' order.
-    fn for_each_unit(
-        units: &[Unit],
-        factor: f32,
-        sums: &mut [Matrix],
-        work: impl Fn(&Unit) -> Result<Vec<Matrix>> + Sync,
-    ) -> Result<()> {
-        for wave in units.chunks(rayon::current_num_threads()) {
-            let outputs: Vec<_> = wave.par_iter().map(&work).collect::<Result<_>>()?;
-            for ((index, route), output) in
-                wave.iter().zip(outputs).flat_map(|(unit, outputs)| unit.routes.iter().zip(outputs))
-            {
-                route.scatter(output.view(), |weight| factor * weight, &mut sums[*index]);
+    fn block(&self, number: usize, block: &Block) -> Result<()> {
+        let [input_norms, output_norms] = &self.calibration.sweeps.gathered.findings.token_norms[number];
+        let inputs = self.inputs(number, block.norm, input_norms)?;
+        let branches: Vec<Vec<Unit>> =
+            block.branches.iter().map(|branch| self.units(branch, &inputs)).collect::<Result<_>>()?;
+        let outputs = Outputs { weights: self.token_weights(output_norms), owed: self.owed(number, block, &branches)? };
+        let mut sums: Vec<Matrix> = inputs.normed.iter().map(|normed| Matrix::zeros(normed.dim())).collect();
+        for units in &branches {
+            let branch = units[0].branch;
+            let (before, after) = (self.metrics(&branch.inputs)?, self.metrics(&[branch.output])?);
+            // A few experts at a time, added in their own order.
+            for wave in units.chunks(rayon::current_num_threads()) {
+                wave.par_iter().try_for_each(|unit| {
+                    self.round_inputs(unit, &inputs, &before)?;
+                    self.round_output(unit, &inputs, &outputs, &after)
+                })?;
+                for unit in wave {
+                    let routes = sums.iter_mut().enumerate().filter_map(|(index, sum)| {
+                        Some((index, sum, &unit.routes.iter().find(|(batch, _)| *batch == index)?.1))
+                    });
+                    routes.par_bridge().try_for_each(|(index, sum, route)| {
+                        let output =
+                            self.build.project(unit.output(), self.inner.take((unit.expert, index))?.view())?;
+                        route.scatter(output.view(), |weight| weight, sum);
+                        Ok::<_, crate::Error>(())
+                    })?;
+                }
+            }
+        }
+        for (index, (sum, batch)) in sums.into_iter().zip(&self.batches).enumerate() {
+            let states = self.build.add_to_stream(block, self.stream.take((BUILD, index))?, sum)?;
+            self.stream.put((BUILD, index), states, Precision::Exact)?;
+            if index >= self.calibration.sweeps.batches.len() {
+                let states =
+                    self.source.block(block, batch, self.stream.take((SOURCE, index))?, &mut Carry::default())?;
+                self.stream.put((SOURCE, index), states, Precision::Exact)?;
             }
         }
         Ok(())
     }
 
-    /// `inner` keeps what the output projections read, between the two passes over the units.
-    fn block(&self, number: usize, block: &Block, inner: &Tape) -> Result<()> {
-        let (model, batches) = (self.source.model(), &self.calibration.batches);
-        let [input_norms, output_norms] = &self.calibration.findings.token_norms[number];
-        let inputs = self.inputs(number, block.norm, input_norms)?;
-        let branches: Vec<Vec<Unit>> =
-            block.branches.iter().map(|branch| self.units(branch, &inputs)).collect::<Result<_>>()?;
-        // A norm after the branches makes the stream's error no linear function of their output.
-        let correcting = self.tuning.output_correction > 0.0 && block.post_norm.is_none();
-        let key = |unit: &Unit, index: usize| (unit.branch.output, unit.expert * batches.len() + index);
-
-        // What the sum of the branches would have to add, beyond what it does, to bring the stream back to the source's.
-        let missing = |index| {
-            Ok((self.calibration.states.get((number + 1, index))? - self.stream.get((0, index))?)
-                / model.residual_scale)
-        };
-        let mut missing: Vec<Matrix> = (0..batches.len()).filter(|_| correcting).map(missing).collect::<Result<_>>()?;
-        for units in &branches {
-            let metrics = self.metrics(&units[0].branch.inputs)?;
-            Self::for_each_unit(units, -1.0, &mut missing, |unit| {
-                self.round_inputs(unit, &inputs, &metrics)?;
-                let mut outputs = Vec::new();
-                for (index, route) in &unit.routes {
-                    let normed = route.gather(inputs.normed[*index].view());
-                    let values = self.build.inner(
-                        unit.branch,
-                        unit.expert,
-                        &batches[*index],
-                        normed.view(),
-                        &mut Carry::default(),
-                    )?;
-                    let site = Site { tensor: unit.branch.output, expert: unit.expert };
-                    outputs.extend(correcting.then(|| self.source.project(site, values.view())).transpose()?);
-                    inner.put(key(unit, *index), values, Precision::Exact)?;
-                }
-                Ok(outputs)
-            })?;
+    /// Each unit on a token's way takes a share of the stream's error: the split with the least squared change.
+    fn owed(&self, number: usize, block: &Block, branches: &[Vec<Unit>]) -> Result<Vec<Matrix>> {
+        // A norm after the branches makes the stream no linear function of their output.
+        if self.tuning.stream_correction == 0.0 || block.post_norm.is_some() {
+            return Ok(Vec::new());
         }
-
-        // Each unit on a token's way takes a share of what is missing there: the split with the least squared change.
-        let mut squares: Vec<Vec<f32>> = batches.iter().map(|batch| vec![1e-12; batch.tokens.len()]).collect();
+        let mut squares: Vec<Vec<f32>> = self.batches.iter().map(|batch| vec![1e-12; batch.tokens.len()]).collect();
         for (index, route) in branches.iter().flatten().flat_map(|unit| &unit.routes) {
             route.rows.iter().zip(&route.weights).for_each(|(&row, weight)| squares[*index][row] += weight * weight);
         }
-        let share = |index: usize, route: &Route| {
-            let shares: Vec<f32> =
-                route.rows.iter().zip(&route.weights).map(|(&row, weight)| weight / squares[index][row]).collect();
-            missing.get(index).map(|missing| &route.gather(missing.view()) * &aview1(&shares).insert_axis(Axis(1)))
+        let strength = self.tuning.stream_correction / self.source.model().residual_scale;
+        let owed = |(index, squares): (usize, &Vec<f32>)| {
+            let mut error = self.source_states(number, index)? - self.stream.get((BUILD, index))?;
+            clip_rows(&mut error, self.tuning.clip);
+            Ok(error * (strength / &aview1(squares)).insert_axis(Axis(1)))
         };
-        let (weights, mut sums) = (self.token_weights(output_norms), inputs.normed);
-        sums.iter_mut().for_each(|sum| sum.fill(0.0));
-        for units in &branches {
-            let (output, metrics) = (units[0].branch.output, self.metrics(&[units[0].branch.output])?);
-            Self::for_each_unit(units, 1.0, &mut sums, |unit| {
-                let mut hessian = Hessian::new(model[output].columns());
-                for (index, route) in &unit.routes {
-                    let (values, targets) = (inner.get(key(unit, *index))?, share(*index, route));
-                    hessian.add(
-                        values.view(),
-                        &self.route_weights(&weights, *index, route),
-                        targets.as_ref().map(ArrayView2::from),
-                    );
-                }
-                let change = self.regression(&hessian, model[output].columns(), self.tuning.output_correction);
-                hessian.shrink(None, self.tuning.shrinkage);
-                self.round(
-                    &[output],
-                    unit.expert,
-                    &hessian,
-                    change.as_ref().map_or(Correction::None, Correction::Outputs),
-                    &metrics,
-                )?;
-                let project = |index| {
-                    Ok(self
-                        .build
-                        .project(Site { tensor: output, expert: unit.expert }, inner.take(key(unit, index))?.view())?)
-                };
-                unit.routes.iter().map(|(index, _)| project(*index)).collect()
-            })?;
-        }
-        for (index, sum) in sums.into_iter().enumerate() {
-            self.stream.put(
-                (0, index),
-                self.build.add_to_stream(block, self.stream.take((0, index))?, sum)?,
-                Precision::Exact,
-            )?;
-        }
-        Ok(())
+        squares.iter().enumerate().map(owed).collect()
     }
 
     /// An expert has a Hessian of its own, over its tokens, shrunk toward the layer's. A dense branch uses the layer's.
@@ -351,21 +369,57 @@ impl Sweep<'_> {
         let own = (model[unit.branch.output].experts() > 1).then(|| {
             let mut hessian = Hessian::new(model.hidden);
             for (index, route) in &unit.routes {
-                hessian.add(
-                    route.gather(inputs.normed[*index].view()).view(),
-                    &self.route_weights(&inputs.weights, *index, route),
-                    None,
-                );
+                // Squared route weights would leave too few effective tokens for so many columns.
+                let weights = route_weights(&inputs.weights[*index], route, 1);
+                hessian.add(route.gather(inputs.normed[*index].view()).view(), &weights, None);
             }
-            hessian.shrink(Some(&inputs.hessian), self.tuning.shrinkage);
+            hessian.shrink(Some(&inputs.hessian), self.tuning.shrinkage / 2.0);
             hessian
         });
-        self.round(
-            &unit.branch.inputs,
-            unit.expert,
-            own.as_ref().unwrap_or(&inputs.hessian),
-            inputs.correction(),
-            metrics,
-        )
+        let hessian = own.as_ref().unwrap_or(&inputs.hessian);
+        self.round(&unit.branch.inputs, unit.expert, hessian, inputs.correction(), metrics)
     }
+
+    /// Aims a unit's output projection at what the source's unit gives, plus its share of the stream's error.
+    fn round_output(
+        &self,
+        unit: &Unit,
+        inputs: &Inputs,
+        outputs: &Outputs,
+        metrics: &[Option<OutputMetric>],
+    ) -> Result<()> {
+        let columns = self.source.model()[unit.branch.output].columns();
+        let mut hessian = Hessian::new(columns);
+        for (index, route) in &unit.routes {
+            let inner = |runner: &Runner, normed: &Matrix| {
+                let (batch, normed) = (&self.batches[*index], route.gather(normed.view()));
+                runner.inner(unit.branch, unit.expert, batch, normed.view(), &mut Carry::default())
+            };
+            let (values, wanted) = rayon::join(
+                || inner(&self.build, &inputs.normed[*index]),
+                || inner(&self.source, &inputs.wanted[*index]),
+            );
+            let values = values?;
+            let mut targets = self.source.project_linearly(unit.output(), (wanted? - &values).view())?;
+            clip_rows(&mut targets, self.tuning.clip);
+            targets *= self.tuning.output_correction;
+            if let Some(owed) = outputs.owed.get(*index) {
+                for ((mut target, &row), &weight) in targets.rows_mut().into_iter().zip(&route.rows).zip(&route.weights)
+                {
+                    target.scaled_add(weight, &owed.row(row));
+                }
+            }
+            hessian.add(values.view(), &route_weights(&outputs.weights[*index], route, 2), Some(targets.view()));
+            self.inner.put((unit.expert, *index), values, Precision::Exact)?;
+        }
+        let change = self.regression(&hessian, columns, 1.0);
+        hessian.shrink(None, self.tuning.shrinkage);
+        let correction = change.as_ref().map_or(Correction::None, Correction::Outputs);
+        self.round(&[unit.branch.output], unit.expert, &hessian, correction, metrics)
+    }
+}
+
+/// The weights of a route's tokens. An expert's error reaches the stream times its route weight.
+fn route_weights(token_weights: &[f32], route: &Route, power: i32) -> Vec<f32> {
+    route.rows.iter().zip(&route.weights).map(|(&row, weight)| token_weights[row] * weight.powi(power)).collect()
 }

@@ -11,7 +11,12 @@ use crate::gguf::Header;
 use crate::output::tensor_bytes;
 use crate::{CostTable, Error, Recipe, Result, Target, Unit, checkpoint};
 
-const NAMED: [(&str, &str); 1] = [("experts23", include_str!("policies/experts23.toml"))];
+const NAMED: [(&str, &str); 4] = [
+    ("experts23", include_str!("policies/experts23.toml")),
+    ("mixed2", include_str!("policies/mixed2.toml")),
+    ("mixed23", include_str!("policies/mixed23.toml")),
+    ("q8", include_str!("policies/q8.toml")),
+];
 const ALWAYS: &str = include_str!("policies/measured.toml");
 const UNMEASURED: &str = include_str!("policies/estimated.toml");
 

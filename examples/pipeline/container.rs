@@ -1,13 +1,13 @@
 //! GGUF files, safetensors folders and MLX builds as one kind of store.
 
 use std::collections::{BTreeMap, HashSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
 use crate::affine::{self, Format, Packed};
 use crate::arch::{self, Naming, Store, StoreError};
-use crate::checkpoint::{BlockScales, Dtype, Reader};
+use crate::checkpoint::{self, BlockScales, Dtype, Reader};
 use crate::gguf::Gguf;
 use crate::{Result, mtp};
 
@@ -70,6 +70,14 @@ impl Container {
             Files::Gguf(gguf) => gguf.paths().collect(),
             Files::Safetensors(reader) => reader.paths().collect(),
         }
+    }
+
+    /// The weight files, and the config and tokenizer files that go with them.
+    pub fn all_paths(&self) -> Vec<PathBuf> {
+        let weights = self.paths().into_iter().map(Path::to_owned);
+        let Files::Safetensors(reader) = &self.files else { return weights.collect() };
+        let beside = checkpoint::SIDE_FILES.map(|name| reader.path_of("").with_file_name(name));
+        weights.chain(beside.into_iter().filter(|path| path.is_file())).collect()
     }
 
     /// The stored size of everything outside the MTP head.

@@ -7,8 +7,10 @@ use serde_json::Value;
 
 use crate::arch::{Model, Weights};
 use crate::error::At;
-use crate::metrics::Suite;
-use crate::{Error, Result, Runtime, Source, Text, checkpoint};
+
+use crate::checkpoint::FileDigest;
+use crate::trial::{is_built_in_suite, load_suite, tokens_sha256};
+use crate::{CalibrationText, Error, Recipe, Result, Runtime, Source, Text, checkpoint};
 
 const BUILT_IN_TEXT: &str = include_str!("texts/calibration.txt");
 const BUILT_IN_CHATS: &str = include_str!("texts/chats.jsonl");
@@ -24,6 +26,7 @@ const MAX_TOKENS: usize = 1 << 24;
 pub struct Corpus {
     /// The text's file name.
     pub(crate) name: String,
+    file: Option<FileDigest>,
     pub(crate) windows: Vec<Vec<u32>>,
     pub(crate) held_back: Vec<Vec<u32>>,
 }
@@ -43,7 +46,7 @@ fn default_tokens(model: &Model) -> usize {
 impl Corpus {
     /// The first `tokens` tokens of a text in windows of 512, as llama-imatrix takes them, with none held back.
     ///
-    /// The text is the built-in one, or a file: a suite (`.json`), of which only the calibration cases are read, JSON
+    /// The text is the built-in one, or a file: a suite (`.json`, or `builtin`), of which only the calibration cases are read, JSON
     /// Lines (`.jsonl`) with `messages` or `text` on each line, or plain text.
     ///
     /// # Errors
@@ -81,6 +84,14 @@ impl Corpus {
             .chain(short.iter().flat_map(|window| window.chunks(SHORT_WINDOW).map(<[u32]>::to_vec)))
             .collect();
         Ok(corpus)
+    }
+
+    pub(crate) fn for_recipe(source: &Source, recipe: &Recipe, runtime: &Runtime) -> Result<Self> {
+        Self::spread(source, recipe.calibration.as_deref(), recipe.tokens, recipe.tuning.short_share, runtime)
+    }
+
+    pub(crate) fn identity(&self) -> CalibrationText {
+        CalibrationText { file: self.file.clone(), tokens: self.tokens(), tokens_sha256: tokens_sha256(&self.windows) }
     }
 
     /// The number of tokens that statistics are gathered on.
@@ -125,7 +136,15 @@ impl Corpus {
         if let Some(bos) = text.bos()? {
             windows.iter_mut().for_each(|window| window[0] = bos);
         }
-        Ok((Self { name, windows, held_back: Vec::new() }, wanted))
+        Ok((
+            Self {
+                name,
+                file: path.filter(|path| path.is_file()).map(FileDigest::of).transpose()?,
+                windows,
+                held_back: Vec::new(),
+            },
+            wanted,
+        ))
     }
 }
 
@@ -139,19 +158,27 @@ fn take_evenly<T>(items: Vec<T>, count: usize) -> (Vec<T>, Vec<T>) {
 }
 
 fn file_tokens(text: &Text, path: &Path) -> Result<Vec<u32>> {
-    let (contents, mut tokens) = (checkpoint::read_text(path)?, Vec::new());
-    match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+    let mut tokens = Vec::new();
+    match if is_built_in_suite(path) {
+        "json".into()
+    } else {
+        path.extension().unwrap_or_default().to_ascii_lowercase()
+    }
+    .to_str()
+    {
         Some("json") => {
-            for case in Suite::parse(&contents).at(path)?.calibration_cases().map(|case| case.case()) {
+            for case in load_suite(path)?.calibration_cases().map(|case| case.case()) {
                 tokens.extend(text.case(case).map_err(|error| format!("case {:?}: {error}", case.id)).at(path)?.0);
             }
         }
         Some("jsonl" | "ndjson") => {
-            for (number, line) in (1..).zip(contents.lines()).filter(|(_, line)| !line.trim().is_empty()) {
+            for (number, line) in
+                (1..).zip(checkpoint::read_text(path)?.lines()).filter(|(_, line)| !line.trim().is_empty())
+            {
                 tokens.extend(line_tokens(text, line).map_err(|error| format!("line {number}: {error}")).at(path)?);
             }
         }
-        _ => tokens = text.encode(&contents)?,
+        _ => tokens = text.encode(&checkpoint::read_text(path)?)?,
     }
     Ok(tokens)
 }

@@ -71,16 +71,6 @@ const BEFORE_SINK: f64 = 6.0;
 /// Without compensation, 2-bit rows shrink and the shrinkage adds up over layers, which no squared error shows.
 const UNCOMPENSATED_2_BITS: f64 = 2.0;
 
-/// The first layer with massive activations.
-fn sink_layer(model: &Model, statistics: &Statistics) -> Result<Option<usize>> {
-    for tensor in model.trunk().filter(|t| matches!(t.role, Role::MlpDown | Role::ExpertDown | Role::SharedDown)) {
-        if statistics.importance(tensor)?.is_some_and(|importance| importance.has_massive_inputs()) {
-            return Ok(tensor.layer);
-        }
-    }
-    Ok(None)
-}
-
 impl CostTable {
     /// Rounds a sample of each tensor's rows in every format, and prices the errors.
     ///
@@ -93,7 +83,8 @@ impl CostTable {
             Metric::Best => Unit::RoleWeighted,
         };
         let matrices: Vec<&Tensor> = matrices(source.model()).collect();
-        let sink = sink_layer(source.model(), statistics)?;
+        let model = source.model();
+        let sink = statistics.sink_block(model)?.and_then(|block| model[model.blocks[block].norm].layer);
         runtime.progress.stage("pricing formats", matrices.len() as u64);
         let price = |tensor: &Tensor| {
             let mut costs = tensor_costs(source, statistics, tensor, unit, recipe)?;
@@ -161,7 +152,7 @@ fn tensor_costs(
     let total = shares.iter().sum::<f32>().max(f32::MIN_POSITIVE);
     shares.iter_mut().for_each(|share| *share /= total);
     let (importance, experts) =
-        (statistics.columns(source, tensor)?, sample_rows(&shares, (recipe.sample_rows / 4).max(1)));
+        (statistics.columns(source, tensor, recipe.fit)?, sample_rows(&shares, (recipe.sample_rows / 4).max(1)));
     let rows_each = recipe.sample_rows.saturating_mul(experts.len().min(2)).div_ceil(experts.len().max(1));
 
     let mut costs: Vec<Cost> = Format::all_for(tensor.columns()).map(|format| Cost { format, cost: 0.0 }).collect();
@@ -180,8 +171,9 @@ fn tensor_costs(
                 |values: Vec<f64>| values.iter().zip(sample).map(|(value, (_, mass))| value * mass).sum::<f64>();
             energy += scaled_up(typical_energy(weights.view(), &columns));
             for (error, cost) in errors.iter_mut().zip(&costs) {
-                let packed = round_alone(weights.view(), cost.format, recipe.dtype(), recipe.method(), Some(&columns));
-                let decoded = packed.map_err(|error| rounding_error(source, tensor, &error))?.decode();
+                let packed =
+                    round_alone(weights.view(), cost.format, recipe.dtype(), recipe.lone_fit(), Some(&columns));
+                let decoded = packed.map_err(|error| rounding_error(source, tensor, &error))?.0.decode();
                 *error += scaled_up(weighted_squares((decoded - &weights).view(), &columns));
             }
         }

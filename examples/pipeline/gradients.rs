@@ -5,12 +5,14 @@ use std::sync::Mutex;
 
 use ndarray::ArrayView2;
 use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 
 use crate::affine::{self, Compensator, Dtype, Effort, Format, OutputMetric};
 use crate::arch::{Block, Core, Model, Tensor, TensorId, Weights};
-use crate::forward::{Batch, Matrix, Observer, Precision, Route, Runner, Site, Tape};
+use crate::forward::{Batch, Matrix, Observer, Precision, Route, Runner, Site};
 use crate::imatrix::{Hessian, PanelHessian, Sensitivity, TokenWeights, row_squares};
 use crate::output::rounding_error;
+use crate::sweeps::Sweeps;
 use crate::{Result, Runtime, Source, Statistics};
 
 const LABEL_SEED: u64 = 0x5eed;
@@ -22,27 +24,18 @@ const PROBE_DAMPING: f32 = 0.02;
 const PROBE_OUTPUT_DAMPING: f32 = 0.2;
 const PROBE_SHRINKAGE: f32 = 1.0;
 
-/// What compensated rounding needs from the backward sweep.
+/// What compensated rounding needs from the backward sweep, beside the panels.
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Findings {
     /// For each block, each token's squared gradient norm at the input projections and at the sum of the branches.
     pub token_norms: Vec<[Vec<f32>; 2]>,
     /// The same at the logits.
     pub head_norms: Vec<f32>,
     /// The Hessian of the embedding's columns: over its lookups and, if it is tied, its use as the head.
-    pub embedding: Hessian,
-    /// Under `(tensor, panel)`, the second moments of the gradients at a projection's outputs.
-    panels: Tape,
+    pub embedding: Option<Hessian>,
     panel_counts: HashMap<TensorId, usize>,
-}
-
-impl Findings {
-    pub fn output_metric(&self, tensor: TensorId, damping: Option<f32>) -> Result<Option<OutputMetric>> {
-        let (Some(&count), Some(damping)) = (self.panel_counts.get(&tensor), damping) else {
-            return Ok(None);
-        };
-        let panels: Vec<Matrix> = (0..count).map(|panel| self.panels.get((tensor, panel))).collect::<Result<_, _>>()?;
-        Ok(OutputMetric::new(&panels, damping).ok())
-    }
+    /// Of the head and the embedding, until the gradients have come all the way back.
+    unfinished: BTreeMap<TensorId, Mutex<Sensitivity>>,
 }
 
 /// The projections whose output errors interact. Those in front of a SwiGLU hardly do: its gating decorrelates them.
@@ -173,112 +166,95 @@ impl Observer for Watcher {
     }
 }
 
-/// Runs the gradient of sampled labels back through the saved `states`, and adds each tensor's sensitivity to
-/// `statistics`. `scratch` holds the gradients on their way, and `panels` keeps the output Hessians.
-pub(crate) fn sweep(
-    source: &Source,
-    batches: &[Batch],
-    [states, scratch]: [&Tape; 2],
-    panels: Tape,
-    statistics: &mut Statistics,
-    runtime: &Runtime,
-) -> Result<Findings> {
-    let (model, tokens) = (source.model(), batches.last().map_or(0, |batch| batch.span().end));
-    runtime.progress.stage("backward sweep", ((model.blocks.len() + 1) * batches.len()) as u64);
-    let mut head = Watcher::new([&model[model.head], &model[model.embedding]].into_iter(), vec![model.head], tokens);
-    for (index, batch) in batches.iter().enumerate() {
-        let last = states.get((model.blocks.len(), index))?;
-        scratch.put(
-            (0, index),
-            Runner::new(source).observed_by(&head).head_backward(batch, &last, LABEL_SEED)?.1,
-            Precision::Exact,
-        )?;
-        runtime.progress.advance(1);
+/// The steps that run the gradient of sampled labels back through the saved states.
+impl Sweeps {
+    pub fn output_metric(&self, tensor: TensorId, damping: Option<f32>) -> Result<Option<OutputMetric>> {
+        let (Some(&count), Some(damping)) = (self.gathered.findings.panel_counts.get(&tensor), damping) else {
+            return Ok(None);
+        };
+        let panels: Vec<Matrix> = (0..count).map(|panel| self.panels.get((tensor, panel))).collect::<Result<_, _>>()?;
+        Ok(OutputMetric::new(&panels, damping).ok())
     }
-    let embedding = Hessian::new(model.hidden);
-    let mut findings = Findings {
-        token_norms: Vec::new(),
-        head_norms: head.input_norms(),
-        embedding,
-        panels,
-        panel_counts: HashMap::new(),
-    };
 
-    for (number, block) in model.blocks.iter().enumerate().rev() {
-        let watcher = Watcher::of_block(model, block, statistics, tokens)?;
-        for (index, batch) in batches.iter().enumerate() {
-            let runner = Runner::new(source).observed_by(&watcher);
-            let gradients =
-                runner.block_backward(block, batch, &states.get((number, index))?, scratch.take((0, index))?)?;
-            scratch.put((0, index), gradients, Precision::Exact)?;
-            runtime.progress.advance(1);
+    pub fn head_backward(&mut self, source: &Source, runtime: &Runtime) -> Result<()> {
+        let model = source.model();
+        let head =
+            Watcher::new([&model[model.head], &model[model.embedding]].into_iter(), vec![model.head], self.tokens());
+        self.each_batch(runtime, |index, batch| {
+            let last = self.states.get((model.blocks.len(), index))?;
+            let gradients = Runner::new(source).observed_by(&head).head_backward(batch, &last, LABEL_SEED)?.1;
+            Ok(self.flow.put((0, index), gradients, Precision::Exact)?)
+        })?;
+        (self.gathered.findings.head_norms, self.gathered.findings.unfinished) =
+            (head.input_norms(), head.sensitivities);
+        Ok(())
+    }
+
+    pub fn block_backward(&mut self, source: &Source, number: usize, runtime: &Runtime) -> Result<()> {
+        let block = &source.model().blocks[number];
+        let watcher = Watcher::of_block(source.model(), block, &self.gathered.statistics, self.tokens())?;
+        self.each_batch(runtime, |index, batch| {
+            let (runner, states) = (Runner::new(source).observed_by(&watcher), self.states.get((number, index))?);
+            let gradients = runner.block_backward(block, batch, &states, self.flow.take((0, index))?)?;
+            Ok(self.flow.put((0, index), gradients, Precision::Exact)?)
+        })?;
+        self.gathered.findings.token_norms.insert(0, [watcher.input_norms(), locked(&watcher.output_norms).clone()]);
+        self.finish_block(source, block, watcher)
+    }
+
+    /// The embedding's columns meet gradients where it is looked up, and final states where it is the head.
+    pub fn embedding_backward(&mut self, source: &Source, runtime: &Runtime) -> Result<()> {
+        let (model, tokens, findings) = (source.model(), self.tokens(), &self.gathered.findings);
+        let mean = findings.head_norms.iter().sum::<f32>() / tokens as f32;
+        let weights: Vec<f32> = TOKEN_WEIGHTS.of(&findings.head_norms, []).iter().map(|weight| weight * mean).collect();
+        let (mut embedding, mut head) = (Hessian::new(model.hidden), Hessian::new(model.hidden));
+        self.each_batch(runtime, |index, batch| {
+            let gradients = self.flow.take((0, index))? * model.embedding_scale;
+            locked(&findings.unfinished[&model.embedding]).add_lookups(&batch.tokens, gradients.view(), tokens);
+            embedding.add(gradients.view(), &vec![1.0; batch.tokens.len()], None);
+            let last = Runner::new(source).norm(model.final_norm, self.states.get((model.blocks.len(), index))?)?;
+            let hessian = if model.head == model.embedding { &mut embedding } else { &mut head };
+            hessian.add(last.view(), &weights[batch.span()], None);
+            Ok(())
+        })?;
+        for (id, sensitivity) in std::mem::take(&mut self.gathered.findings.unfinished) {
+            let hessian = if id == model.embedding { &embedding } else { &head };
+            let mut sensitivity = sensitivity.into_inner().expect("no observer panics");
+            sensitivity.compensated = compensated_shares(source, &[id], 0, hessian.clone())?[0];
+            self.gathered.statistics.insert_sensitivity(&model[id], sensitivity);
         }
-        findings.token_norms.insert(0, [watcher.input_norms(), locked(&watcher.output_norms).clone()]);
-        finish_block(source, block, watcher, &mut findings, statistics)?;
+        self.gathered.findings.embedding = Some(embedding);
+        Ok(())
     }
 
-    // The embedding's columns meet gradients where it is looked up, and final states where it is the head.
-    let mean = findings.head_norms.iter().sum::<f32>() / tokens as f32;
-    let head_weights: Vec<f32> =
-        TOKEN_WEIGHTS.of(&findings.head_norms, []).iter().map(|weight| weight * mean).collect();
-    let mut head_hessian = Hessian::new(model.hidden);
-    for (index, batch) in batches.iter().enumerate() {
-        let gradients = scratch.take((0, index))? * model.embedding_scale;
-        locked(&head.sensitivities[&model.embedding]).add_lookups(&batch.tokens, gradients.view(), tokens);
-        findings.embedding.add(gradients.view(), &vec![1.0; batch.tokens.len()], None);
-        let last = Runner::new(source).norm(model.final_norm, states.get((model.blocks.len(), index))?)?;
-        let hessian = if model.head == model.embedding { &mut findings.embedding } else { &mut head_hessian };
-        hessian.add(last.view(), &head_weights[batch.span()], None);
+    /// Keeps a block's output Hessians, and stores its sensitivities with what compensation leaves of them.
+    fn finish_block(&mut self, source: &Source, block: &Block, watcher: Watcher) -> Result<()> {
+        for tensor in with_panels(block) {
+            let panels = watcher.panels.get(&tensor).or(watcher.summed_panels.as_ref());
+            let panels = panels.map(|panels| locked(panels).matrices()).unwrap_or_default();
+            self.gathered.findings.panel_counts.insert(tensor, panels.len());
+            (0..)
+                .zip(panels)
+                .try_for_each(|(index, panel)| self.panels.put((tensor, index), panel, Precision::Exact))?;
+        }
+        let measure = |(site, probe): (Site, Mutex<Hessian>)| {
+            let branch = block.branches.iter().find(|branch| branch.inputs[0] == site.tensor);
+            let sharing = branch.map_or(vec![site.tensor], |branch| branch.inputs.clone());
+            let shares =
+                compensated_shares(source, &sharing, site.expert, probe.into_inner().expect("no observer panics"))?;
+            Ok(sharing.into_iter().zip(shares).collect::<Vec<_>>())
+        };
+        let shares: Vec<Vec<_>> = watcher.probes.into_par_iter().map(measure).collect::<Result<_>>()?;
+        let shares: HashMap<TensorId, [f32; 3]> = shares.into_iter().flatten().collect();
+        for (id, sensitivity) in watcher.sensitivities {
+            let mut sensitivity = sensitivity.into_inner().expect("no observer panics");
+            let across_rows =
+                self.output_metric(id, Some(PROBE_OUTPUT_DAMPING))?.map_or(1.0, |metric| metric.remaining_share());
+            sensitivity.compensated = shares.get(&id).unwrap_or(&[1.0; 3]).map(|share| share * across_rows);
+            self.gathered.statistics.insert_sensitivity(&source.model()[id], sensitivity);
+        }
+        Ok(())
     }
-    while let Some((id, sensitivity)) = head.sensitivities.pop_first() {
-        let hessian = if id == model.embedding { &findings.embedding } else { &head_hessian };
-        let mut sensitivity = sensitivity.into_inner().expect("no observer panics");
-        sensitivity.compensated = compensated_shares(source, &[id], 0, hessian.clone())?[0];
-        statistics.insert_sensitivity(&model[id], sensitivity);
-    }
-    Ok(findings)
-}
-
-/// Keeps a block's output Hessians, and stores its sensitivities with what compensation leaves of them.
-fn finish_block(
-    source: &Source,
-    block: &Block,
-    watcher: Watcher,
-    findings: &mut Findings,
-    statistics: &mut Statistics,
-) -> Result<()> {
-    for tensor in with_panels(block) {
-        let panels = watcher
-            .panels
-            .get(&tensor)
-            .or(watcher.summed_panels.as_ref())
-            .map(|panels| locked(panels).matrices())
-            .unwrap_or_default();
-        findings.panel_counts.insert(tensor, panels.len());
-        (0..)
-            .zip(panels)
-            .try_for_each(|(index, panel)| findings.panels.put((tensor, index), panel, Precision::Exact))?;
-    }
-    let measure = |(site, probe): (Site, Mutex<Hessian>)| {
-        let sharing = block
-            .branches
-            .iter()
-            .find(|branch| branch.inputs[0] == site.tensor)
-            .map_or(vec![site.tensor], |b| b.inputs.clone());
-        let shares =
-            compensated_shares(source, &sharing, site.expert, probe.into_inner().expect("no observer panics"))?;
-        Ok(sharing.into_iter().zip(shares).collect::<Vec<_>>())
-    };
-    let shares: Vec<Vec<_>> = watcher.probes.into_par_iter().map(measure).collect::<Result<_>>()?;
-    let shares: HashMap<TensorId, [f32; 3]> = shares.into_iter().flatten().collect();
-    for (id, sensitivity) in watcher.sensitivities {
-        let mut sensitivity = sensitivity.into_inner().expect("no observer panics");
-        let across_rows =
-            findings.output_metric(id, Some(PROBE_OUTPUT_DAMPING))?.map_or(1.0, |metric| metric.remaining_share());
-        sensitivity.compensated = shares.get(&id).unwrap_or(&[1.0; 3]).map(|share| share * across_rows);
-        statistics.insert_sensitivity(&source.model()[id], sensitivity);
-    }
-    Ok(())
 }
 
 /// For tensors that read the same inputs: the cost of compensated rounding over that of a fit, at 2, 3 and 4 bits,

@@ -7,11 +7,12 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::arch::Weights;
-use crate::checkpoint::{self, Reader};
+
 use crate::container::{Coding, Container, Files, is_head_tensor};
 use crate::gguf::{self, Gguf};
 use crate::source::{is_safetensors, open_container};
-use crate::{Head, Result, Runtime, Source, Statistics, mtp};
+use crate::verify::head_problems;
+use crate::{Head, Result, Runtime, Source, Statistics};
 
 /// What [`inspect`] found.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -89,21 +90,6 @@ pub fn inspect(path: &Path) -> Result<Inspection> {
         Err(error) => found.problems.push(format!("it cannot be converted by itself: {error}")),
     }
     Ok(found)
-}
-
-fn head_problems(reader: &Reader) -> Result<Vec<String>> {
-    let beside = |name: &str| reader.path_of("").with_file_name(name);
-    let index = beside(checkpoint::INDEX_FILE)
-        .exists()
-        .then(|| checkpoint::read_json(&beside(checkpoint::INDEX_FILE)))
-        .transpose()?;
-    let file = |name| reader.path_of(name).file_name().and_then(|file| file.to_str()).unwrap_or_default();
-    let stored: Vec<_> = reader
-        .entries()
-        .iter()
-        .map(|(name, entry)| mtp::Stored { name, shape: &entry.shape, file: file(name) })
-        .collect();
-    Ok(mtp::check(&checkpoint::read_json(&beside("config.json"))?, &index.unwrap_or_default(), &stored))
 }
 
 fn imatrix(path: &Path) -> Result<Inspection> {

@@ -13,6 +13,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 mod calibrate;
+mod card;
 mod chat;
 mod companions;
 mod compensate;
@@ -23,31 +24,47 @@ mod corpus;
 mod costs;
 mod drafts;
 mod error;
+mod footprint;
 mod gradients;
 mod graft;
+#[cfg(feature = "hub")]
+mod hub;
 mod inspect;
+mod manifest;
+mod origin;
 mod output;
 mod plan;
 mod planning;
+pub mod plots;
+mod receipt;
 mod recipe;
 mod reference;
 mod runtime;
 mod score;
 mod source;
 mod statistics;
+mod sweeps;
 mod text;
 mod trial;
+mod verify;
 
 pub use calibrate::{Calibrated, Calibration, calibrate};
+pub use card::update_card;
 pub use constraints::{load_policy, policy_names};
 pub use convert::{Converted, convert, convert_calibrated};
 pub use corpus::Corpus;
 pub use costs::{Cost, CostTable, Unit};
 pub use error::{Error, Result};
+pub use footprint::MemoryEstimate;
 pub use graft::{Grafted, graft};
+#[cfg(feature = "hub")]
+pub use hub::{Hub, Repository};
 pub use inspect::{Inspection, TypeCount, inspect};
+pub use manifest::{CalibrationText, Manifest, Tool};
+pub use origin::{Licence, Origin};
 pub use plan::Plan;
 pub use planning::{FrontierPoint, Overruled, PlanReport, Planned, PlannedTensor, plan};
+pub use receipt::{Measured, Receipt, ReceiptCase};
 pub use recipe::{Method, Metric, Recipe, Target, Tuning};
 pub use runtime::{Progress, Runtime};
 pub use score::{CandidateReport, CaseReport, Pair, ScoreOptions, ScoreReport, score};
@@ -55,6 +72,9 @@ pub use source::{Head, Source};
 pub use statistics::Statistics;
 pub use text::Text;
 pub use trial::{Trial, TrialCase, load_suite};
+#[cfg(feature = "hub")]
+pub use verify::verify_remote;
+pub use verify::{Verification, verify};
 pub use {
     quantloom_affine as affine, quantloom_alloc as alloc, quantloom_arch as arch, quantloom_checkpoint as checkpoint,
     quantloom_forward as forward, quantloom_gguf as gguf, quantloom_imatrix as imatrix, quantloom_metrics as metrics,

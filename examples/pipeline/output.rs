@@ -4,10 +4,10 @@ use ndarray::ArrayView2;
 use rayon::prelude::*;
 use serde_json::Value;
 
-use crate::affine::{self, Dtype, Format, Packed};
+use crate::affine::{self, Dtype, Fit, FitStatistics, Format, Packed};
 use crate::arch::{self, Model, Tensor, Weights};
 use crate::checkpoint::{self, Layout, Shards, Spec};
-use crate::{Error, Method, Plan, Result, Runtime, Source, Statistics, mtp};
+use crate::{Error, Plan, Result, Runtime, Source, Statistics, mtp};
 
 /// Weights per band: small enough to stay in cache between decoding and rounding.
 const BAND_WEIGHTS: usize = 128 << 10;
@@ -86,18 +86,17 @@ pub(crate) fn config(source: &Source, plan: &Plan, stop_tokens: &[u64]) -> Resul
     Ok(config)
 }
 
-/// Rounds each group by itself: as MLX does, or for any other method by a fit.
+/// Rounds each group by itself: by a fit, or without one as MLX does.
 pub(crate) fn round_alone(
     weights: ArrayView2<f32>,
     format: Format,
     dtype: Dtype,
-    method: Method,
+    fit: Option<Fit>,
     importance: Option<&[f32]>,
-) -> Result<Packed, affine::Error> {
-    if method == Method::Stock {
-        affine::stock(weights, format, dtype)
-    } else {
-        affine::fit(weights, format, dtype, importance)
+) -> Result<(Packed, FitStatistics), affine::Error> {
+    match fit {
+        Some(fit) => fit.round(weights, format, dtype, importance),
+        None => Ok((affine::stock(weights, format, dtype)?, FitStatistics::default())),
     }
 }
 
@@ -144,28 +143,35 @@ impl Writer<'_> {
         Ok(())
     }
 
-    /// Streams whole tensors through a rounding that needs no Hessian, a band of rows at a time.
-    pub fn write_tensors<'t>(
+    /// Streams whole tensors through a rounding that needs no Hessian, a band of rows at a time. `done` hears of each
+    /// finished one.
+    pub fn write_tensors(
         &self,
-        tensors: impl Iterator<Item = &'t Tensor>,
-        method: Method,
+        tensors: &[&Tensor],
+        fit: Option<Fit>,
         statistics: &Statistics,
+        done: impl Fn(&Tensor, FitStatistics) -> Result<()> + Sync,
     ) -> Result<()> {
         // Threads work on different tensors as far as they can, since writes to one stretch of a file queue up.
-        tensors.collect::<Vec<_>>().into_par_iter().try_for_each(|tensor| {
-            let (importance, columns) = (statistics.columns(self.source, tensor)?, tensor.columns());
-            let band_rows = (BAND_WEIGHTS / columns).max(16);
+        tensors.par_iter().try_for_each(|tensor| {
+            let importance = statistics.columns(self.source, tensor, fit.unwrap_or_default())?;
+            let (columns, band_rows) = (tensor.columns(), (BAND_WEIGHTS / tensor.columns()).max(16));
             let bands = tensor.outputs().div_ceil(band_rows);
-            (0..tensor.experts() * bands).into_par_iter().try_for_each(|index| {
+            let fitted = (0..tensor.experts() * bands).into_par_iter().map(|index| {
                 let (expert, all) = (index / bands, tensor.expert_rows(index / bands));
                 let first = all.start + index % bands * band_rows;
                 let values = self.source.rows(tensor.id, first..all.end.min(first + band_rows))?;
-                let Some(format) = self.plan.format(tensor) else { return self.write_floats(tensor, first, values) };
+                let Some(format) = self.plan.format(tensor) else {
+                    return self.write_floats(tensor, first, values).map(|()| FitStatistics::default());
+                };
                 let weights =
                     ArrayView2::from_shape((values.len() / columns, columns), &values).expect("whole rows were read");
-                let packed = round_alone(weights, format, self.plan.dtype, method, importance[expert].as_deref());
-                self.write_packed(tensor, first, &packed.map_err(|error| rounding_error(self.source, tensor, &error))?)
-            })
+                let (packed, fitted) =
+                    round_alone(weights, format, self.plan.dtype, fit, importance[expert].as_deref())
+                        .map_err(|error| rounding_error(self.source, tensor, &error))?;
+                self.write_packed(tensor, first, &packed).map(|()| fitted)
+            });
+            done(tensor, fitted.collect::<Result<Vec<_>>>()?.into_iter().sum())
         })
     }
 }

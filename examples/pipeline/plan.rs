@@ -10,7 +10,7 @@ use crate::affine::{Dtype, Format};
 use crate::arch::{Model, Tensor};
 use crate::{Error, Result, checkpoint, mtp};
 
-/// The version of plans and cost tables.
+/// The version of plans, cost tables, manifests and receipts.
 pub(crate) const VERSION: u32 = 1;
 
 /// Each matrix's format by MLX module path. `None` leaves it in float.
@@ -53,13 +53,16 @@ pub(crate) fn each_named<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(
 
 /// Reads a JSON file of ours, after checking its version.
 pub(crate) fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    parse_versioned(path, &checkpoint::read_text(path)?)
+}
+
+pub(crate) fn parse_versioned<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
     #[derive(Deserialize)]
     struct Versioned {
         version: u32,
     }
-    let text = checkpoint::read_text(path)?;
-    match checkpoint::parse_json::<Versioned>(path, &text)?.version {
-        VERSION => Ok(checkpoint::parse_json(path, &text)?),
+    match checkpoint::parse_json::<Versioned>(path, text)?.version {
+        VERSION => Ok(checkpoint::parse_json(path, text)?),
         other => Err(Error::file(path, format!("it has version {other}, and this release reads version {VERSION}"))),
     }
 }

@@ -1,7 +1,7 @@
 //! Turns a target into a plan, and explains it.
 
 use bytesize::ByteSize;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::affine::Format;
 use crate::alloc::{self, Budget, Problem, Solution};
@@ -9,7 +9,10 @@ use crate::arch::{Model, Weights};
 use crate::constraints::{constrained, format_of, matrices, unconstrained};
 use crate::error::abridged;
 use crate::output::{layout, tensor_bytes};
-use crate::{Calibration, CostTable, Error, Metric, Plan, Recipe, Result, Runtime, Source, Statistics, Target, Unit};
+use crate::{
+    Calibration, Corpus, CostTable, Error, MemoryEstimate, Metric, Plan, Recipe, Result, Runtime, Source, Statistics,
+    Target, Unit,
+};
 
 /// A plan, the costs that it was made from, and what follows from it.
 #[derive(Clone, Debug)]
@@ -24,8 +27,17 @@ pub struct Planned {
     pub frontier: Vec<FrontierPoint>,
 }
 
+impl Planned {
+    /// The frontier if its costs are KL, at one point for each twentieth of a bit.
+    pub fn predicted_frontier(&self) -> Vec<FrontierPoint> {
+        let mut points = if self.report.cost_unit == Some(Unit::Nats) { self.frontier.clone() } else { Vec::new() };
+        points.dedup_by_key(|point| (point.bpw * 20.0) as u32);
+        points
+    }
+}
+
 /// Sizes and predictions.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct PlanReport {
     /// The size of all weight files.
     pub bytes: u64,
@@ -35,6 +47,10 @@ pub struct PlanReport {
     pub mtp_bytes: u64,
     /// The bytes that decoding one token reads.
     pub read_bytes_per_token: u64,
+    /// What running the build takes.
+    pub memory: MemoryEstimate,
+    /// The Python file that mlx-lm must be allowed to run, where it lacks the architecture.
+    pub model_file: Option<String>,
     /// The KL that measured sensitivity predicts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub predicted_kl: Option<f64>,
@@ -55,12 +71,12 @@ pub struct PlanReport {
 }
 
 /// One matrix of a plan.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PlannedTensor {
     /// The MLX module path.
     pub name: String,
     /// Its role.
-    pub role: &'static str,
+    pub role: String,
     /// Its layer.
     pub layer: Option<usize>,
     /// Whether it belongs to the MTP head.
@@ -74,7 +90,7 @@ pub struct PlannedTensor {
 }
 
 /// A tensor whose format the metric alone would have chosen against a constraint.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Overruled {
     /// The MLX module path.
     pub name: String,
@@ -89,7 +105,7 @@ pub struct Overruled {
 }
 
 /// The least cost at one size.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct FrontierPoint {
     /// About the size of all weight files.
     pub bytes: u64,
@@ -108,7 +124,9 @@ pub fn plan(source: &Source, recipe: &Recipe, runtime: &Runtime) -> Result<Plann
     let imatrix = prepare(source, recipe, runtime)?.0;
     let informed = recipe.costs.is_some() || imatrix.has_sensitivity();
     let calibration = (recipe.calibrates() && recipe.needs_costs() && !informed)
-        .then(|| Calibration::for_recipe(source, recipe, runtime, &|_| Ok(())))
+        .then(|| {
+            Calibration::sweep(source, &Corpus::for_recipe(source, recipe, runtime)?, false, None, runtime, &|_| Ok(()))
+        })
         .transpose()?;
     plan_with(source, recipe, calibration.as_ref().map_or(&imatrix, Calibration::statistics), true, runtime)
 }
@@ -152,7 +170,7 @@ pub(crate) fn plan_with(
     };
     let planner = Planner::new(model, costs.as_ref().unwrap_or(&CostTable::blank(model, Unit::Raw)), recipe)?;
     let (plan, solved) = planner.choose()?;
-    let mut report = describe(model, &plan);
+    let mut report = describe(model, &plan, recipe.context);
     let mut frontier = Vec::new();
     if let Some(costs) = &costs {
         planner.explain(costs, &plan, solved, &mut report)?;
@@ -285,7 +303,7 @@ impl<'a> Planner<'a> {
     }
 }
 
-fn describe(model: &Model, plan: &Plan) -> PlanReport {
+pub(crate) fn describe(model: &Model, plan: &Plan, context: usize) -> PlanReport {
     let (mut report, mut trunk_bytes) =
         (PlanReport { bytes: layout(model, plan).file_bytes(), ..PlanReport::default() }, 0);
     for tensor in model.tensors() {
@@ -297,7 +315,8 @@ fn describe(model: &Model, plan: &Plan) -> PlanReport {
             report.read_bytes_per_token += (bytes as f64 * model.read_share(tensor)).ceil() as u64;
         }
         if tensor.is_matrix() {
-            let (name, role, parameters) = (tensor.module().to_owned(), tensor.role.name(), tensor.values() as u64);
+            let (name, role, parameters) =
+                (tensor.module().to_owned(), tensor.role.name().to_owned(), tensor.values() as u64);
             report.tensors.push(PlannedTensor {
                 name,
                 role,
@@ -309,7 +328,9 @@ fn describe(model: &Model, plan: &Plan) -> PlanReport {
             });
         }
     }
-    PlanReport { bpw: bits_per_weight(model, trunk_bytes), ..report }
+    let (memory, model_file) =
+        (MemoryEstimate::of(model, report.bytes, context), model.model_file.map(|(name, _)| name.into()));
+    PlanReport { bpw: bits_per_weight(model, trunk_bytes), memory, model_file, ..report }
 }
 
 fn notes(model: &Model, recipe: &Recipe, report: &PlanReport, runtime: &Runtime) {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::affine::{Dtype, Effort, Format};
+use crate::affine::{Dtype, Effort, Fit, Format};
 use crate::alloc::{Policy, Solver};
 use crate::imatrix::TokenWeights;
 use crate::{CostTable, Plan, mtp};
@@ -63,6 +63,8 @@ pub struct Recipe {
     pub tokens: Option<usize>,
     /// The rounding. See [`Recipe::method`] for the default.
     pub method: Option<Method>,
+    /// How a fit searches.
+    pub fit: Fit,
     /// The type of scales and floats. By default the plan's, or bf16.
     pub dtype: Option<Dtype>,
     /// The bits of the MTP head.
@@ -77,6 +79,8 @@ pub struct Recipe {
     pub sample_rows: usize,
     /// The settings of calibration and compensated rounding.
     pub tuning: Tuning,
+    /// The tokens of context that the memory estimate assumes.
+    pub context: usize,
 }
 
 impl Recipe {
@@ -91,6 +95,7 @@ impl Recipe {
             calibration: None,
             tokens: None,
             method: None,
+            fit: Fit::Best,
             dtype: None,
             mtp_bits: mtp::DEFAULT_BITS,
             metric: Metric::Best,
@@ -98,6 +103,7 @@ impl Recipe {
             costs: None,
             sample_rows: 64,
             tuning: Tuning::default(),
+            context: 8192,
         }
     }
 
@@ -105,10 +111,11 @@ impl Recipe {
         self.calibration.is_some() || self.tokens.is_some()
     }
 
-    /// The method asked for, or the best that the inputs allow: `fit` with only an imatrix, else `compensated`.
+    /// The method asked for, or the best that the inputs allow: `fit` with only an imatrix or where the classic
+    /// one is asked for, else `compensated`.
     pub fn method(&self) -> Method {
         let only_imatrix = self.imatrix.is_some() && !self.asks_for_calibration();
-        self.method.unwrap_or(if only_imatrix { Method::Fit } else { Method::Compensated })
+        self.method.unwrap_or(if only_imatrix || self.fit == Fit::Classic { Method::Fit } else { Method::Compensated })
     }
 
     pub(crate) fn dtype(&self) -> Dtype {
@@ -125,7 +132,13 @@ impl Recipe {
     }
 
     pub(crate) fn calibrates(&self) -> bool {
-        self.method() == Method::Compensated || self.asks_for_calibration()
+        let lacks_moments = self.fit == Fit::Classic && self.imatrix.is_none();
+        self.method() == Method::Compensated || self.asks_for_calibration() || lacks_moments
+    }
+
+    /// How groups are rounded where they are rounded alone: by a fit, or with `None` as MLX does.
+    pub(crate) fn lone_fit(&self) -> Option<Fit> {
+        (self.method() != Method::Stock).then_some(self.fit)
     }
 }
 
@@ -147,9 +160,17 @@ pub struct Tuning {
     pub output_damping: Option<f32>,
     /// How much of the predictable drift in a block's input its input projections undo.
     pub input_correction: f32,
-    /// How much of the predictable error in the residual stream a block's output projection undoes.
+    /// How much of the predictable error in its own inputs an output projection undoes.
     pub output_correction: f32,
-    /// The ridge of those two regressions, in tokens per column.
+    /// How much of the predictable error in the residual stream it undoes.
+    pub stream_correction: f32,
+    /// The most that one token's error counts in those two, in median errors.
+    pub clip: f32,
+    /// How many lone first tokens, spread over the vocabulary, join the text until the attention sink is built.
+    pub first_tokens: usize,
+    /// How much each of them counts, in mean tokens.
+    pub first_token_weight: f32,
+    /// The ridge of those regressions, in tokens per column.
     pub ridge: f32,
     /// See [`Effort::grids`].
     pub grids: usize,
@@ -171,6 +192,10 @@ impl Default for Tuning {
             output_damping: Some(0.2),
             input_correction: 0.35,
             output_correction: 0.7,
+            stream_correction: 0.7,
+            clip: 3.0,
+            first_tokens: 8192,
+            first_token_weight: 1.0,
             ridge: 2.0,
             grids,
             sweeps,

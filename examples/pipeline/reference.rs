@@ -9,6 +9,7 @@ use crate::arch::{self, Weights};
 use crate::checkpoint::{self, Dtype, FileDigest, Layout, Reader, Spec, sha256};
 use crate::forward::{Batch, Matrix, Precision, Tape};
 use crate::plan::VERSION;
+use crate::trial::tokens_sha256;
 use crate::{Error, Result, Source, Trial};
 
 const KEY: &str = "quantloom.reference";
@@ -32,7 +33,7 @@ impl Identity {
             version: VERSION,
             config_sha256: sha256(config.to_string().as_bytes()),
             weights_sha256: weights.collect::<Result<_>>()?,
-            tokens_sha256: sha256(serde_json::json!(trial.sequences()).to_string().as_bytes()),
+            tokens_sha256: tokens_sha256(&trial.sequences()),
         })
     }
 }

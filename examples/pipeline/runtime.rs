@@ -2,8 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
+use std::time::Duration;
+
 use bytesize::ByteSize;
 
+use crate::checkpoint::Resumption;
 use crate::{Error, Result};
 
 /// Hears how a job is going. Calls may come from any thread.
@@ -25,6 +28,8 @@ pub struct Runtime<'a> {
     pub max_memory: u64,
     /// Where activations that do not fit go. `convert` uses the output's file system instead.
     pub scratch: PathBuf,
+    /// How often `convert` and `calibrate` save their progress, so that the same call goes on from there after a kill.
+    pub save_every: Duration,
     /// The listener.
     pub progress: &'a dyn Progress,
 }
@@ -34,7 +39,12 @@ impl Default for Runtime<'_> {
         let mut system = sysinfo::System::new();
         system.refresh_memory();
         let free = container_room().unwrap_or(u64::MAX).min(system.available_memory());
-        Self { max_memory: free / 4 * 3, scratch: std::env::temp_dir(), progress: &() }
+        Self {
+            max_memory: free / 4 * 3,
+            scratch: std::env::temp_dir(),
+            save_every: Duration::from_secs(120),
+            progress: &(),
+        }
     }
 }
 
@@ -73,6 +83,17 @@ impl Runtime<'_> {
     }
 
     pub(crate) fn spilling_to(&self, scratch: &Path) -> Runtime<'_> {
-        Runtime { max_memory: self.max_memory, scratch: scratch.to_owned(), progress: self.progress }
+        Runtime { scratch: scratch.to_owned(), ..*self }
+    }
+
+    pub(crate) fn note_resumption(&self, output: &Path, resumption: Resumption) {
+        let what = match resumption {
+            Resumption::Fresh => return,
+            Resumption::Resumed => "going on where an earlier run stopped",
+            Resumption::Discarded => {
+                "starting again, since an input, a setting or the program differs from the run that stopped"
+            }
+        };
+        self.note(format!("{}: {what}", output.display()));
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use ndarray::Axis;
 use rayon::prelude::*;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::arch::{Role, Weights};
 use crate::calibrate::BATCH_ROWS;
@@ -32,7 +32,7 @@ pub struct ScoreOptions {
 }
 
 /// What [`score`] found.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ScoreReport {
     /// Each candidate's figures, in the order given.
     pub candidates: Vec<CandidateReport>,
@@ -49,7 +49,7 @@ pub struct ScoreReport {
 }
 
 /// One candidate's figures.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CandidateReport {
     /// Its path as given.
     pub name: String,
@@ -65,7 +65,7 @@ pub struct CandidateReport {
     /// The figures of each language.
     pub languages: BTreeMap<String, Summary>,
     /// The figures of each split.
-    pub splits: BTreeMap<&'static str, Summary>,
+    pub splits: BTreeMap<String, Summary>,
     /// The figures of each case.
     pub cases: Vec<CaseReport>,
     /// Its MTP head's greedy acceptance at depths 1 to 3.
@@ -75,7 +75,7 @@ pub struct CandidateReport {
 }
 
 /// One window's or case's figures.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CaseReport {
     /// Its name.
     pub id: String,
@@ -90,7 +90,7 @@ pub struct CaseReport {
 }
 
 /// Two candidates on the same positions.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Pair {
     /// Their indices.
     pub candidates: [usize; 2],
@@ -295,7 +295,7 @@ fn describe(
         languages: scores.languages().into_iter().map(language).collect::<Result<_>>()?,
         splits: splits
             .into_iter()
-            .filter_map(|(name, split)| Some((name, scores.summary(|case| case.split == split).ok()?)))
+            .filter_map(|(name, split)| Some((name.to_owned(), scores.summary(|case| case.split == split).ok()?)))
             .collect(),
         cases: scores.0.iter().map(case).collect::<Result<_>>()?,
         mtp_acceptance,

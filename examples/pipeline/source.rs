@@ -31,7 +31,7 @@ pub struct Source {
     /// As Hugging Face would write it.
     pub(crate) config: Value,
     pub(crate) trunk: Bound<Container>,
-    separate_head: Option<(PathBuf, Bound<Container>)>,
+    pub(crate) separate_head: Option<(PathBuf, Bound<Container>)>,
 }
 
 /// Whether `path` is a safetensors folder or a file of one. A folder that holds no GGUF is taken for one too.
@@ -143,6 +143,12 @@ impl Source {
     pub fn weight_files(&self) -> Vec<&Path> {
         let containers = [&self.trunk].into_iter().chain(self.separate_head.iter().map(|(_, head)| head));
         containers.flat_map(|bound| bound.store().paths()).collect()
+    }
+
+    /// Those, and the config and tokenizer files that go with them.
+    pub(crate) fn files(&self) -> Vec<PathBuf> {
+        let containers = [&self.trunk].into_iter().chain(self.separate_head.iter().map(|(_, head)| head));
+        containers.flat_map(|bound| bound.store().all_paths()).collect()
     }
 
     /// The stored size of the trunk's tensors.

@@ -3,7 +3,8 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use crate::arch::{Model, Role, Tensor, Weights};
+use crate::affine::Fit;
+use crate::arch::{Core, Model, Role, Tensor, Weights};
 use crate::error::{At, abridged};
 use crate::gguf::{self, Gguf, Kind, Metadata, Value};
 use crate::imatrix::{self, Array, Arrays, Importance, Sensitivity};
@@ -105,9 +106,23 @@ impl Statistics {
         Ok(stored.map(|sensitivity| sensitivity.reordered(|column| tensor.gguf_column(column))))
     }
 
+    /// The first feed-forward block with massive activations, which make a window's first token its attention sink.
+    pub(crate) fn sink_block(&self, model: &Model) -> Result<Option<usize>> {
+        for (number, block) in model.blocks.iter().enumerate() {
+            for branch in block.branches.iter().filter(|branch| matches!(branch.core, Core::Swiglu)) {
+                if self.importance(&model[branch.output])?.is_some_and(|importance| importance.has_massive_inputs()) {
+                    return Ok(Some(number));
+                }
+            }
+        }
+        Ok(None)
+    }
+
     /// How much each column of each expert counts in a fit, where anything is known.
-    pub(crate) fn columns(&self, source: &Source, tensor: &Tensor) -> Result<Vec<Option<Vec<f32>>>> {
-        let (sensitivity, importance) = (self.sensitivity(tensor)?, self.importance(tensor)?);
+    pub(crate) fn columns(&self, source: &Source, tensor: &Tensor, fit: Fit) -> Result<Vec<Option<Vec<f32>>>> {
+        // The classic refit knows only the moments of the inputs.
+        let (sensitivity, importance) =
+            (self.sensitivity(tensor)?.filter(|_| fit == Fit::Best), self.importance(tensor)?);
         let uncovered = sensitivity.is_none() && importance.is_none() && self.entries().next().is_some();
         if let Some(norm) = source.model().input_norm(tensor.id).filter(|_| uncovered) {
             return Ok(vec![
@@ -214,4 +229,19 @@ fn mlx_columns(tensor: &Tensor) -> Vec<usize> {
     let mut columns = vec![0; tensor.columns()];
     (0..tensor.columns()).for_each(|column| columns[tensor.gguf_column(column)] = column);
     columns
+}
+
+/// How statistics that calibration is gathering stand in a journal.
+pub(crate) mod gathered {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    use super::{Arrays, Statistics};
+
+    pub fn serialize<S: Serializer>(statistics: &Statistics, to: S) -> Result<S::Ok, S::Error> {
+        statistics.arrays.serialize(to)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Statistics, D::Error> {
+        Ok(Statistics { arrays: Arrays::deserialize(from)?, ..Statistics::default() })
+    }
 }

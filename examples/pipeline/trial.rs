@@ -34,13 +34,22 @@ pub struct Trial {
     pub cases: Vec<TrialCase>,
 }
 
+pub(crate) fn is_built_in_suite(path: &Path) -> bool {
+    path.as_os_str().eq_ignore_ascii_case("builtin") && !path.is_file()
+}
+
 /// A suite file, or the model-written English and German suite if `path` is `builtin`.
 ///
 /// # Errors
 /// If the file cannot be read or is malformed.
 pub fn load_suite(path: &Path) -> Result<Suite> {
-    let built_in = path.as_os_str().eq_ignore_ascii_case("builtin") && !path.is_file();
-    Suite::parse(&if built_in { BUILT_IN_SUITE.to_owned() } else { checkpoint::read_text(path)? }).at(path)
+    Suite::parse(&if is_built_in_suite(path) { BUILT_IN_SUITE.to_owned() } else { checkpoint::read_text(path)? })
+        .at(path)
+}
+
+/// The SHA-256 of token sequences as a JSON list of lists.
+pub(crate) fn tokens_sha256(sequences: &[Vec<u32>]) -> String {
+    checkpoint::sha256(serde_json::json!(sequences).to_string().as_bytes())
 }
 
 impl Trial {

@@ -4,7 +4,7 @@ use fearless_simd::mask32x16;
 use fearless_simd::prelude::*;
 
 use crate::Dtype;
-use crate::lanes::{Floats, LANES, native, round_to, splat};
+use crate::lanes::{Floats, LANES, MAX_GROUP, native, round_to, splat};
 
 /// The levels `code * scale + bias` of each lane's group.
 #[derive(Clone, Copy)]
@@ -135,6 +135,7 @@ const STARTS: [(f32, f32); 13] = [
     (1.2, 1.2),
 ];
 const REFINEMENTS: usize = 3;
+const CLASSIC_STEPS: usize = 8;
 
 impl<S: Simd> Groups<'_, S> {
     /// One step of Lloyd's method: the error of `grid`, the least-squares grid for its codes, and that one's error
@@ -174,20 +175,65 @@ impl<S: Simd> Groups<'_, S> {
         (squares * unit, next, (squares + change) * unit)
     }
 
-    /// The best grid found from several starts, judged at the stored precision. Stock's grid is one of them.
     #[inline(always)]
-    pub fn fit(&self) -> Grid<S> {
-        let (top, dtype) = (self.top, self.dtype);
-        let (low, high) = extremes(self.values);
-        let mut total = splat(low.token(), 0.0);
+    fn total_importance(&self) -> Floats<S> {
+        let mut total = splat(self.importance[0].token(), 0.0);
         for &importance in self.importance {
             total += importance;
         }
+        total
+    }
+
+    /// Replaces `codes` by those nearest to the values.
+    #[inline(always)]
+    pub fn codes(&self, grid: Grid<S>, codes: &mut [Floats<S>]) {
+        let inverse = grid.inverse_scale();
+        for (code, &value) in codes.iter_mut().zip(self.values) {
+            *code = nearest_code((value - grid.bias) * inverse, self.top);
+        }
+    }
+
+    /// The error of `codes` in a runtime that holds each level in the 16-bit type.
+    #[inline(always)]
+    fn level_error(&self, grid: Grid<S>, codes: &[Floats<S>]) -> Floats<S> {
+        let mut error = splat(grid.scale.token(), 0.0);
+        for ((&value, &importance), &code) in self.values.iter().zip(self.importance).zip(codes) {
+            let miss = value - round_to(self.dtype, code.mul_add_precise(grid.scale, grid.bias));
+            error = (miss * importance).mul_add_precise(miss, error);
+        }
+        error
+    }
+
+    /// Lloyd's method from `grid`, whose `codes` a group keeps unless a step lowers its error. Returns the best
+    /// grid, and the error of the first.
+    #[inline(always)]
+    pub fn refit(&self, mut grid: Grid<S>, codes: &mut [Floats<S>]) -> (Best<S>, Floats<S>) {
+        let (total, before) = (self.total_importance(), self.level_error(grid, codes));
+        let (mut best, mut tried) = (Best { grid, error: before }, [total; MAX_GROUP]);
+        let tried = &mut tried[..codes.len()];
+        for _ in 0..CLASSIC_STEPS {
+            grid = self.step(grid, total).1;
+            self.codes(grid, tried);
+            best.offer(grid, self.level_error(grid, tried));
+        }
+        self.codes(best.grid, tried);
+        for (code, &tried) in codes.iter_mut().zip(&*tried) {
+            *code = best.error.simd_lt(before).select(tried, *code);
+        }
+        (best, before)
+    }
+
+    /// The best grid found from several starts, judged at the stored precision, and the error of stock's grid, which
+    /// is one of them.
+    #[inline(always)]
+    pub fn fit(&self) -> (Best<S>, Floats<S>) {
+        let (top, dtype, total) = (self.top, self.dtype, self.total_importance());
+        let (low, high) = extremes(self.values);
         let stock = Grid::stock(round_to(dtype, low), round_to(dtype, high), top);
         let stock = Grid { scale: round_to(dtype, stock.scale), bias: round_to(dtype, stock.bias) };
-        let (error, grid, promised) = self.step(stock, total);
+        let (before, grid, promised) = self.step(stock, total);
         // The margin keeps rounding noise in the sums from preferring a grid that is not truly better.
-        let mut best = Best { grid: stock, error: error * 0.999 };
+        let mut best = Best { grid: stock, error: before * 0.999 };
         let mut start = Best { grid, error: promised };
         for (below, above) in STARTS {
             let scale = (high - low) / (top + below + above);
@@ -200,6 +246,7 @@ impl<S: Simd> Groups<'_, S> {
             best.offer(grid, error);
             grid = next;
         }
-        best.grid
+        best.error = best.error.simd_lt(before * 0.999).select(best.error, before);
+        (best, before)
     }
 }

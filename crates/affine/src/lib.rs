@@ -33,7 +33,7 @@ mod search;
 pub use compensate::{Compensator, Effort, OutputMetric};
 pub use format::{Dtype, Format};
 pub use packed::Packed;
-pub use rounding::{fit, stock};
+pub use rounding::{Fit, FitStatistics, fit, stock};
 
 /// Why weights could not be rounded or decoded.
 #[derive(Debug, thiserror::Error)]

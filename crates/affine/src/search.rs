@@ -116,7 +116,7 @@ impl Band<'_> {
         let mut grids = [Grid { scale: zero, bias: zero }; WIDE];
         for (v, grid) in grids.iter_mut().enumerate() {
             let values: Vec<_> = targets.iter().map(|column| column[v]).collect();
-            *grid = Groups { values: &values, importance: &importance, top, dtype }.fit();
+            *grid = Groups { values: &values, importance: &importance, top, dtype }.fit().0.grid;
         }
 
         let mut scratch = vec![[zero; WIDE]; group];

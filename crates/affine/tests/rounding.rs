@@ -3,7 +3,7 @@
 use ndarray::{Array2, ArrayView2, Axis};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use quantloom_affine::{Compensator, Dtype, Effort, Error, Format, OutputMetric, Packed, fit, stock};
+use quantloom_affine::{Compensator, Dtype, Effort, Error, Fit, Format, OutputMetric, Packed, fit, stock};
 
 /// MLX's rounding of one group, a value at a time.
 fn scalar_stock(group: &[f32], bits: usize, dtype: Dtype) -> (Vec<u32>, f32, f32) {
@@ -54,6 +54,26 @@ fn group_errors(packed: &Packed, weights: ArrayView2<f32>, importance: &[f32]) -
 
 proptest! {
     #![proptest_config(ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_classic_refit_changes_a_group_only_to_lower_its_error_and_says_so(seed: u64, rows in 1..20usize) {
+        let (weights, importance) = (weights(seed, rows, 128), Vec::from_iter((0..128).map(|column| 1.0 + (column % 7) as f32)));
+        for format in Format::all_for(128) {
+            let (refit, statistics) = Fit::Classic.round(weights.view(), format, Dtype::Bf16, Some(&importance)).unwrap();
+            let groups = |packed: &Packed| {
+                let errors = (packed.decode().mapv(|level| Dtype::Bf16.round(level)) - &weights).pow2() * ndarray::aview1(&importance);
+                let errors = errors.as_slice().unwrap().chunks(format.group()).map(|errors| errors.iter().map(|&e| f64::from(e)).sum::<f64>());
+                let grids = packed.scales().iter().zip(packed.biases()).zip(packed.words().chunks(format.words(format.group())));
+                errors.zip(grids.map(|((&scale, &bias), words)| (scale, bias, words.to_vec()))).collect::<Vec<_>>()
+            };
+            let (before, after) = (groups(&stock(weights.view(), format, Dtype::Bf16).unwrap()), groups(&refit));
+            let changed: Vec<_> = before.iter().zip(&after).filter(|(before, after)| before.1 != after.1).collect();
+            prop_assert!(changed.len() as u64 == statistics.improved && changed.iter().all(|(before, after)| after.0 < before.0 * 1.000_01));
+            for (groups, reported) in [(&before, statistics.stock_error), (&after, statistics.error)] {
+                prop_assert!((groups.iter().map(|group| group.0).sum::<f64>() - reported).abs() <= 1e-4 * reported);
+            }
+        }
+    }
 
     #[test]
     fn stock_packing_and_decoding_equal_their_scalar_twins(seed: u64, rows in 1..20usize, groups in 1..4usize, half: bool) {

@@ -104,6 +104,9 @@ pub fn mlx_config(source: &Value, model: &Model) -> Result<Value, Error> {
     text["tie_word_embeddings"] = tied.into();
     text["num_key_value_heads"] = fields.size_or("num_key_value_heads", heads)?.into();
     text["attention_bias"] = fields.flag_or("attention_bias", false)?.into();
+    if let Some((name, _)) = model.model_file {
+        text["model_file"] = name.into();
+    }
     if architecture.nested {
         text["model_type"] = format!("{}_text", architecture.model_type).into();
         text["rope_parameters"] = rope;

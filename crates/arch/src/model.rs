@@ -3,7 +3,7 @@ use std::ops::Index;
 use serde_json::Value;
 
 use crate::builder::Builder;
-use crate::{Block, Branch, Error, Gate, MtpHead, Role, Tensor, TensorId, architectures};
+use crate::{Block, Branch, Core, Error, Gate, MtpHead, Role, Tensor, TensorId, architectures};
 
 /// A network's tensors and how they connect.
 #[derive(Clone, Debug, Default)]
@@ -11,6 +11,8 @@ use crate::{Block, Branch, Error, Gate, MtpHead, Role, Tensor, TensorId, archite
 pub struct Model {
     /// The `model_type` that MLX knows it by.
     pub model_type: &'static str,
+    /// Where stock mlx-lm lacks the architecture: the name and text of the Python file that a build must carry.
+    pub model_file: Option<(&'static str, &'static str)>,
     /// The width of the residual stream.
     pub hidden: usize,
     /// The rows of the embedding and the head.
@@ -80,6 +82,19 @@ impl Model {
             return 1.0 / self.vocabulary as f64;
         }
         if tensor.experts() > 1 { 1.0 / self.sparsity() } else { 1.0 }
+    }
+
+    /// What a runtime keeps for one sequence of `context` tokens: 16-bit keys and values, and f32 recurrent states.
+    pub fn cache_bytes(&self, context: usize) -> u64 {
+        let blocks = self.blocks.iter().chain(self.mtp.iter().flat_map(|head| &head.blocks));
+        let bytes = |branch: &Branch| match &branch.core {
+            Core::Attention(a) => {
+                (4 * a.kv_heads * a.head_dim).saturating_mul(context.min(a.window.unwrap_or(context)))
+            }
+            Core::Delta(d) => 4 * d.value_heads * d.key_dim * d.value_dim + 2 * self[d.convolution].values(),
+            Core::Swiglu => 0,
+        };
+        blocks.flat_map(|block| &block.branches).map(bytes).fold(0, usize::saturating_add) as u64
     }
 
     /// The norm whose output this projection reads, if it reads one.

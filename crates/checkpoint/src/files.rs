@@ -11,11 +11,11 @@ use crate::{At, Error};
 
 const MAX_TEXT_BYTES: u64 = 256 << 20;
 
-/// A text file without its byte order mark, and with `\n` for any line end.
+/// A file's bytes.
 ///
 /// # Errors
-/// If the file cannot be read, passes 256 MiB, or is neither UTF-8 nor marked as UTF-16.
-pub fn read_text(path: &Path) -> Result<String, Error> {
+/// If it cannot be read or passes 256 MiB.
+pub fn read_small(path: &Path) -> Result<Vec<u8>, Error> {
     let (file, mut bytes) = (File::open(path).at(path)?, Vec::new());
     let stated = file.metadata().at(path)?.len();
     if stated > MAX_TEXT_BYTES
@@ -23,7 +23,15 @@ pub fn read_text(path: &Path) -> Result<String, Error> {
     {
         return Err(Error::new(path, "the file passes the limit of 256 MiB for text"));
     }
-    match encoding_rs::UTF_8.decode(&bytes) {
+    Ok(bytes)
+}
+
+/// A text file without its byte order mark, and with `\n` for any line end.
+///
+/// # Errors
+/// As [`read_small`], and if it is neither UTF-8 nor marked as UTF-16.
+pub fn read_text(path: &Path) -> Result<String, Error> {
+    match encoding_rs::UTF_8.decode(&read_small(path)?) {
         (text, _, false) => Ok(text.replace("\r\n", "\n").replace('\r', "\n")),
         _ => Err(Error::new(path, "the file is not valid UTF-8; save it as UTF-8")),
     }
@@ -75,29 +83,36 @@ pub fn write_atomically(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::R
     file.persist(path).map(drop).at(path)
 }
 
-/// Whether a loader would take a file of this name for part of the model in its folder.
+/// The files that loaders read beside the weights.
+pub const SIDE_FILES: [&str; 13] = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    crate::INDEX_FILE,
+];
+
+/// Whether a file of this name is part of the model in its folder.
 pub fn is_model_file(name: &str) -> bool {
-    const NAMES: [&str; 13] = [
-        "config.json",
-        "generation_config.json",
-        "tokenizer.json",
-        "tokenizer.model",
-        "tokenizer_config.json",
-        "special_tokens_map.json",
-        "added_tokens.json",
-        "vocab.json",
-        "merges.txt",
-        "chat_template.jinja",
-        "chat_template.json",
-        "preprocessor_config.json",
-        crate::INDEX_FILE,
-    ];
-    NAMES.contains(&name) || is_weight_file(name)
+    SIDE_FILES.contains(&name) || name == crate::MANIFEST_FILE || is_weight_file(name)
 }
 
 /// mlx-lm loads every file that matches this, whatever the index says.
 pub(crate) fn is_weight_file(name: &str) -> bool {
     name.starts_with("model") && name.ends_with(".safetensors")
+}
+
+/// Whether `name` can only mean a file directly inside a folder.
+pub(crate) fn is_plain_name(name: &str) -> bool {
+    Path::new(name).file_name() == Some(name.as_ref())
 }
 
 /// The names in a folder, sorted.

@@ -17,9 +17,11 @@
 //! assert_eq!(values, [1.0, 2.0, 3.0, 4.0]);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+mod audit;
 mod digest;
 mod files;
 mod fp8;
+mod journal;
 mod layout;
 mod reader;
 mod shards;
@@ -27,9 +29,13 @@ mod staging;
 
 use std::path::{Path, PathBuf};
 
-pub use digest::{FileDigest, sha256};
-pub use files::{check_replaceable, is_model_file, parse_json, read_json, read_text, write_atomically};
+pub use audit::{MANIFEST_FILE, check_files, check_index, compare_files, listed_files};
+pub use digest::{FileDigest, sha256, stamp};
+pub use files::{
+    SIDE_FILES, check_replaceable, is_model_file, parse_json, read_json, read_small, read_text, write_atomically,
+};
 pub use fp8::BlockScales;
+pub use journal::{Journal, Resumption};
 pub use layout::{INDEX_FILE, Layout, Spec};
 pub use reader::{Entry, Reader};
 pub use safetensors::Dtype;

@@ -9,7 +9,7 @@ use half::slice::HalfFloatSliceExt;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
-use crate::files::{is_weight_file, names_in};
+use crate::files::{is_plain_name, is_weight_file, names_in};
 use crate::{At, Dtype, Error, INDEX_FILE, fp8, read_json};
 
 const MAX_HEADER_BYTES: u64 = 100 << 20;
@@ -76,7 +76,7 @@ impl Reader {
             return Err(Error::new(path, "the folder holds no model*.safetensors"));
         }
         for name in names {
-            if Path::new(&name).file_name() != Some(name.as_ref()) {
+            if !is_plain_name(&name) {
                 return Err(Error::new(&index_path, format!("{name:?} is not a file in this folder")));
             }
             reader.add(&path.join(name))?;

@@ -1,4 +1,4 @@
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -13,15 +13,29 @@ use crate::{At, Entry, Error, INDEX_FILE, Layout, Reader};
 pub struct Shards {
     files: Reader,
     written: HashMap<String, AtomicU64>,
-    index: String,
+    /// The tensors that an earlier run completed.
+    kept: BTreeSet<String>,
 }
 
+const UNFINISHED: &str = "part";
+
 impl Shards {
-    pub(crate) fn create(folder: &Path, layout: &Layout) -> Result<Self, Error> {
+    pub(crate) fn is_unfinished(path: &Path) -> bool {
+        path.extension().is_some_and(|extension| extension == UNFINISHED)
+    }
+
+    /// Creates the files and their index, or with the names that are `kept`, opens them again.
+    pub(crate) fn open(folder: &Path, layout: &Layout, kept: Option<BTreeSet<String>>) -> Result<Self, Error> {
         let mut files = Reader::default();
         for (number, shard) in layout.shards.iter().enumerate() {
-            let path = folder.join(format!("{}.part", shard.file));
-            let file = File::options().read(true).write(true).create(true).truncate(true).open(&path).at(&path)?;
+            let path = folder.join(format!("{}.{UNFINISHED}", shard.file));
+            let file = File::options()
+                .read(true)
+                .write(true)
+                .create(kept.is_none())
+                .truncate(kept.is_none())
+                .open(&path)
+                .at(&path)?;
             file.write_all_at(&shard.header, 0).and_then(|()| file.set_len(shard.file_bytes())).at(&path)?;
             let mut offset = shard.header.len() as u64;
             for spec in &shard.tensors {
@@ -35,7 +49,8 @@ impl Shards {
             files.files.push((path, file));
         }
         let written = files.entries.keys().map(|name| (name.clone(), AtomicU64::new(0))).collect();
-        Ok(Self { files, written, index: format!("{:#}\n", layout.index()) })
+        fs::write(folder.join(INDEX_FILE), format!("{:#}\n", layout.index())).at(&folder.join(INDEX_FILE))?;
+        Ok(Self { files, written, kept: kept.unwrap_or_default() })
     }
 
     /// Writes `values` into a tensor from element `start` on. Each byte must be written exactly once.
@@ -46,7 +61,7 @@ impl Shards {
         let (file, offset) = self.files.locate(name, start, size_of_val(values))?;
         let result = file.write_all_at(bytemuck::cast_slice(values), offset);
         result.map_err(|error| self.files.error(name, format!("cannot be written: {error}")))?;
-        self.written[name].fetch_add(size_of_val(values) as u64, Ordering::Relaxed);
+        self.written[name].fetch_add(size_of_val(values) as u64, Ordering::Release);
         Ok(())
     }
 
@@ -80,17 +95,27 @@ impl Shards {
         Ok(reader)
     }
 
-    /// Checks that nothing was left unwritten, then gives the shards their names and an index.
-    pub(crate) fn finish(self, folder: &Path) -> Result<(), Error> {
-        for (name, entry) in &self.files.entries {
-            let written = self.written[name].load(Ordering::Relaxed);
-            if written != entry.bytes {
-                return Err(self.files.error(name, format!("had {written} of its {} bytes written", entry.bytes)));
-            }
-        }
-        for path in self.files.paths() {
-            fs::rename(path, path.with_extension("")).at(path)?;
-        }
-        fs::write(folder.join(INDEX_FILE), self.index).at(&folder.join(INDEX_FILE))
+    fn is_complete(&self, name: &str) -> bool {
+        self.kept.contains(name) || self.written[name].load(Ordering::Acquire) == self.files.entries[name].bytes
+    }
+
+    /// Returns the complete tensors, once they are on disk.
+    pub(crate) fn sync(&self) -> Result<Vec<&String>, Error> {
+        let complete = self.files.entries.keys().filter(|name| self.is_complete(name)).collect();
+        self.files.files.iter().try_for_each(|(path, file)| file.sync_all().at(path))?;
+        Ok(complete)
+    }
+
+    pub(crate) fn check_complete(&self) -> Result<(), Error> {
+        let Some((name, entry)) = self.files.entries.iter().find(|(name, _)| !self.is_complete(name)) else {
+            return Ok(());
+        };
+        let written = self.written[name].load(Ordering::Acquire);
+        Err(self.files.error(name, format!("had {written} of its {} bytes written", entry.bytes)))
+    }
+
+    /// Gives the shards their names.
+    pub(crate) fn finish(self) -> Result<(), Error> {
+        self.files.paths().try_for_each(|path| fs::rename(path, path.with_extension("")).at(path))
     }
 }

@@ -1,33 +1,35 @@
 //! All-or-nothing output: a folder is built in a hidden sibling and takes its place in one step.
 
-use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::files::{is_weight_file, names_in};
-use crate::{At, Error, Layout, Shards, is_model_file};
+use crate::{At, Error, FileDigest, Journal, Layout, Resumption, Shards, is_model_file, listed_files};
 
 /// Room for the tokenizer and the other small files.
 const SIDE_FILE_BYTES: u64 = 32 << 20;
 const BUILD: &str = "build";
+const SHARDS_RECORD: &str = "shards";
 /// Holds the model being replaced, from the exchange until the user's other files are out of it.
 const REPLACED: &str = "replaced";
 
-/// A model folder under construction. Dropping it uncommitted removes every trace.
+/// A model folder under construction. Dropping it uncommitted removes every trace, unless progress was saved.
 #[derive(Debug)]
 pub struct Staging {
-    target: PathBuf,
-    work: PathBuf,
+    journal: Journal,
     replace: bool,
-    _lock: File,
 }
 
 impl Staging {
     /// Claims `target`, which must be absent or an empty folder unless `replace` is set.
     ///
-    /// Replacing removes only what [`is_model_file`] names, and what the new build holds under the same name.
+    /// Replacing removes only what [`is_model_file`] names, what the old manifest lists and nobody changed, and what
+    /// the new build holds under the same name.
     ///
     /// # Errors
     /// If another run has claimed `target`, or it exists and may not be replaced: `replace` is not set, it is not a
@@ -35,9 +37,10 @@ impl Staging {
     pub fn begin(target: &Path, replace: bool, protected: &[&Path]) -> Result<Self, Error> {
         let staging = Self::claim(target, replace)?;
         let cwd = std::env::current_dir().unwrap_or_default();
-        for path in protected.iter().copied().chain([cwd.as_path()]).filter(|_| staging.target.exists()) {
+        for path in protected.iter().copied().chain([cwd.as_path()]).filter(|_| staging.journal.target.exists()) {
             let folder = path.parent().and_then(|parent| parent.canonicalize().ok());
-            if path.canonicalize().ok().into_iter().chain(folder).any(|real| real.starts_with(&staging.target)) {
+            if path.canonicalize().ok().into_iter().chain(folder).any(|real| real.starts_with(&staging.journal.target))
+            {
                 return Err(Error::new(
                     target,
                     format!("the output would replace {}, which is in use", path.display()),
@@ -58,52 +61,61 @@ impl Staging {
         if !staging.is_occupied().unwrap_or(false) {
             return Err(Error::new(target, "this is not a model folder"));
         }
-        for name in names_in(&staging.target)?.iter().filter_map(|name| name.to_str()) {
-            if is_model_file(name) && !is_weight_file(name) {
-                staging.write(name, &fs::read(staging.target.join(name)).at(&target.join(name))?)?;
+        for name in names_in(&staging.journal.target)?.iter().filter_map(|name| name.to_str()) {
+            if belongs_to_model(target, name) && !is_weight_file(name) {
+                staging.write(name, &fs::read(staging.journal.target.join(name)).at(&target.join(name))?)?;
             }
         }
         Ok(staging)
     }
 
     fn claim(target: &Path, replace: bool) -> Result<Self, Error> {
-        let resolved = target.canonicalize().or_else(|_| std::path::absolute(target)).at(target)?;
-        let (Some(parent), Some(name)) = (resolved.parent(), resolved.file_name()) else {
-            return Err(Error::new(target, "this cannot be an output folder"));
-        };
-        let work = parent.join(OsString::from_iter([".".as_ref(), name, ".partial".as_ref()]));
-        fs::create_dir_all(&work).at(target)?;
-        let lock = File::create(work.join("lock")).at(&work)?;
-        if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
-            return Err(Error::new(target, "another run is writing this output"));
-        }
-        let (build, staging) = (work.join(BUILD), Self { target: resolved, work, replace, _lock: lock });
+        let staging = Self { journal: Journal::claim(target)?, replace };
         staging.settle_replaced()?;
-        if build.exists() {
-            fs::remove_dir_all(&build).at(&build)?;
-        }
-        fs::create_dir(&build).at(&build)?;
+        fs::create_dir_all(staging.build()).at(target)?;
+        staging.remove_built(|name| !Shards::is_unfinished(name))?;
         Ok(staging)
+    }
+
+    fn build(&self) -> PathBuf {
+        self.journal.folder.join(BUILD)
+    }
+
+    fn remove_built(&self, unwanted: impl Fn(&Path) -> bool) -> Result<(), Error> {
+        let paths = names_in(&self.build())?.into_iter().map(|name| self.build().join(name));
+        paths.filter(|path| unwanted(path)).try_for_each(|path| fs::remove_file(&path).at(&path))
     }
 
     /// Whether a model that may be replaced is in the way.
     fn is_occupied(&self) -> Result<bool, Error> {
-        let names = if self.target.is_dir() { names_in(&self.target)? } else { Vec::new() };
-        if self.target.symlink_metadata().is_err() || (self.target.is_dir() && names.is_empty()) {
+        let names = if self.journal.target.is_dir() { names_in(&self.journal.target)? } else { Vec::new() };
+        if self.journal.target.symlink_metadata().is_err() || (self.journal.target.is_dir() && names.is_empty()) {
             return Ok(false);
         }
-        let is_model = self.target.join("config.json").is_file()
+        let is_model = self.journal.target.join("config.json").is_file()
             && names.iter().any(|name| name.to_str().is_some_and(is_weight_file));
         match (is_model, self.replace) {
             (true, true) => Ok(true),
-            (true, false) => Err(Error::new(&self.target, "the output already exists; --force replaces it")),
-            (false, _) => Err(Error::new(&self.target, "it exists and is not a model folder, so it is never replaced")),
+            (true, false) => Err(Error::new(&self.journal.target, "the output already exists; --force replaces it")),
+            (false, _) => {
+                Err(Error::new(&self.journal.target, "it exists and is not a model folder, so it is never replaced"))
+            }
         }
     }
 
-    /// A folder on the output's file system for scratch files, removed with the staging area.
-    pub fn scratch(&self) -> &Path {
-        &self.work
+    /// [`Journal::resume`] for this output. Without it, an earlier run's progress is dropped when shards are made.
+    ///
+    /// # Errors
+    /// If the file system fails.
+    pub fn resume(&mut self, fingerprint: &str, interval: Duration) -> Result<Resumption, Error> {
+        let resumption = self.journal.resume(fingerprint, interval)?;
+        self.remove_built(|path| resumption != Resumption::Resumed && Shards::is_unfinished(path))?;
+        Ok(resumption)
+    }
+
+    /// Where progress is kept.
+    pub fn journal(&self) -> &Journal {
+        &self.journal
     }
 
     /// Checks that the output's file system has room for `bytes` and the small files.
@@ -111,11 +123,17 @@ impl Staging {
     /// # Errors
     /// With the amounts needed and free.
     pub fn check_space(&self, bytes: u64) -> Result<(), Error> {
-        let (needed, free) =
-            (bytes.saturating_add(SIDE_FILE_BYTES.min(bytes)), fs4::available_space(&self.work).at(&self.work)?);
+        // Much of what a resumed job needs is its own already, and it loses nothing if the rest is not there.
+        if self.journal.resumption == Some(Resumption::Resumed) {
+            return Ok(());
+        }
+        let (needed, free) = (
+            bytes.saturating_add(SIDE_FILE_BYTES.min(bytes)),
+            fs4::available_space(&self.journal.folder).at(&self.journal.folder)?,
+        );
         if needed > free {
             return Err(Error::new(
-                &self.target,
+                &self.journal.target,
                 format!("not enough disk space: {needed} bytes are needed, {free} are free"),
             ));
         }
@@ -127,8 +145,54 @@ impl Staging {
     /// # Errors
     /// If the disk is too small for them, or a tensor is planned twice.
     pub fn shards(&self, layout: &Layout) -> Result<Shards, Error> {
+        if self.journal.resumption.is_none() {
+            self.journal.reset()?;
+        }
+        self.remove_built(Shards::is_unfinished)?;
         self.check_space(layout.file_bytes())?;
-        Shards::create(&self.work.join(BUILD), layout)
+        Shards::open(&self.build(), layout, None)
+    }
+
+    /// The shards and the caller's state as [`save_shards`](Self::save_shards) left them, or else new ones.
+    ///
+    /// # Errors
+    /// As [`shards`](Self::shards), and if what was saved is damaged.
+    pub fn resume_shards<T: DeserializeOwned + Default>(&self, layout: &Layout) -> Result<(Shards, T), Error> {
+        let saved = self.journal.resumption.map(|_| self.journal.load(SHARDS_RECORD)).transpose()?;
+        match saved.flatten() {
+            Some((complete, state)) => Ok((Shards::open(&self.build(), layout, Some(complete))?, state)),
+            None => Ok((self.shards(layout)?, T::default())),
+        }
+    }
+
+    /// Makes the tensors that are complete survive a kill or a power cut, together with the caller's `state`.
+    ///
+    /// # Errors
+    /// If the file system fails.
+    pub fn save_shards(&self, shards: &Shards, state: &impl Serialize) -> Result<(), Error> {
+        self.journal.save(SHARDS_RECORD, &(shards.sync()?, state))
+    }
+
+    /// The digest of each file added so far, under its final name and sorted by it.
+    ///
+    /// # Errors
+    /// If one cannot be read.
+    pub fn digests(&self) -> Result<Vec<FileDigest>, Error> {
+        let paths: Vec<_> = names_in(&self.build())?.into_iter().map(|name| self.build().join(name)).collect();
+        let mut digests = FileDigest::of_all(&paths)?;
+        for (digest, _) in digests.iter_mut().zip(&paths).filter(|(_, path)| Shards::is_unfinished(path)) {
+            digest.name = Path::new(&digest.name).with_extension("").to_string_lossy().into();
+        }
+        digests.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(digests)
+    }
+
+    /// Takes a small file out again, if it is there.
+    ///
+    /// # Errors
+    /// If the file system fails.
+    pub fn remove(&self, name: &str) -> Result<(), Error> {
+        self.remove_built(|path| path.ends_with(name))
     }
 
     /// Adds a small file.
@@ -136,7 +200,7 @@ impl Staging {
     /// # Errors
     /// If the write fails.
     pub fn write(&self, name: &str, contents: &[u8]) -> Result<(), Error> {
-        fs::write(self.work.join(BUILD).join(name), contents).at(&self.target.join(name))
+        fs::write(self.build().join(name), contents).at(&self.journal.target.join(name))
     }
 
     /// Puts the finished folder in its place.
@@ -144,47 +208,59 @@ impl Staging {
     /// # Errors
     /// If part of a tensor was never written, or the file system fails. The target is then as it was.
     pub fn commit(self, shards: Shards) -> Result<(), Error> {
-        let (build, replaced) = (self.work.join(BUILD), self.work.join(REPLACED));
-        shards.finish(&build)?;
-        if !self.is_occupied()? {
-            return fs::rename(&build, &self.target).at(&self.target);
+        let (build, replaced) = (self.build(), self.journal.folder.join(REPLACED));
+        let occupied = self.is_occupied()?;
+        shards.check_complete()?;
+        self.journal.clear()?;
+        shards.finish()?;
+        if !occupied {
+            return fs::rename(&build, &self.journal.target).at(&self.journal.target);
         }
         // The old model is about to go, so the new one must survive a power cut.
         for path in names_in(&build)?.iter().map(|name| build.join(name)) {
             File::open(&path).and_then(|file| file.sync_all()).at(&path)?;
         }
         fs::rename(&build, &replaced).at(&build)?;
-        if renameat_with(CWD, &replaced, CWD, &self.target, RenameFlags::EXCHANGE).is_err() {
+        if renameat_with(CWD, &replaced, CWD, &self.journal.target, RenameFlags::EXCHANGE).is_err() {
             // Network and FAT file systems cannot exchange. If this is cut short, `settle_replaced` undoes it.
             fs::rename(&replaced, &build).at(&build)?;
-            fs::rename(&self.target, &replaced).and_then(|()| fs::rename(&build, &self.target)).at(&self.target)?;
+            fs::rename(&self.journal.target, &replaced)
+                .and_then(|()| fs::rename(&build, &self.journal.target))
+                .at(&self.journal.target)?;
         }
         self.settle_replaced()
     }
 
     /// Finishes or undoes a replacement, whether this run began it or a killed one.
     fn settle_replaced(&self) -> Result<(), Error> {
-        let replaced = self.work.join(REPLACED);
+        let replaced = self.journal.folder.join(REPLACED);
         if !replaced.exists() {
             return Ok(());
         }
-        if !self.target.exists() {
-            return fs::rename(&replaced, &self.target).at(&self.target);
+        if !self.journal.target.exists() {
+            return fs::rename(&replaced, &self.journal.target).at(&self.journal.target);
         }
-        for name in names_in(&replaced)?.iter().filter(|name| !name.to_str().is_some_and(is_model_file)) {
-            if self.target.join(name).symlink_metadata().is_err() {
-                fs::rename(replaced.join(name), self.target.join(name)).at(&replaced.join(name))?;
+        for name in names_in(&replaced)?
+            .iter()
+            .filter(|name| !name.to_str().is_some_and(|name| belongs_to_model(&replaced, name)))
+        {
+            if self.journal.target.join(name).symlink_metadata().is_err() {
+                fs::rename(replaced.join(name), self.journal.target.join(name)).at(&replaced.join(name))?;
             }
         }
         fs::remove_dir_all(&replaced).at(&replaced)
     }
 }
 
+/// Whether a file is the model's, and no work of the user's would be lost with it.
+fn belongs_to_model(folder: &Path, name: &str) -> bool {
+    let unchanged = |listed: &FileDigest| FileDigest::of(&folder.join(name)).is_ok_and(|found| found == *listed);
+    is_model_file(name)
+        || listed_files(folder).is_ok_and(|files| files.iter().filter(|file| file.name == name).any(unchanged))
+}
+
 impl Drop for Staging {
     fn drop(&mut self) {
-        // What cannot be cleaned now is cleaned by the next run on this target.
-        if self.settle_replaced().is_ok() {
-            _ = fs::remove_dir_all(&self.work);
-        }
+        self.journal.precious = self.settle_replaced().is_err();
     }
 }

@@ -41,6 +41,7 @@ mod observer;
 mod recurrence;
 mod routing;
 mod runner;
+mod spill;
 mod tape;
 
 pub use batch::{Batch, Carry, Segment};
@@ -49,7 +50,7 @@ pub use memory::working_bytes;
 pub use observer::{Observer, Site};
 pub use routing::Route;
 pub use runner::Runner;
-pub use tape::{Precision, Tape};
+pub use tape::{Precision, Tape, TapeIndex};
 
 /// Rows of activations, one per token.
 pub type Matrix = ndarray::Array2<f32>;
@@ -76,10 +77,10 @@ pub enum Error {
     #[error("{0}")]
     Unsupported(String),
     /// A [`Tape`] could not use its file.
-    #[error("cannot spill activations to {}: {source}", folder.display())]
+    #[error("cannot spill activations to {}: {source}", path.display())]
     Spill {
-        /// Where the file is.
-        folder: std::path::PathBuf,
+        /// The file, or its folder if it has no name.
+        path: std::path::PathBuf,
         /// The failure.
         source: std::io::Error,
     },

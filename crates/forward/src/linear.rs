@@ -54,10 +54,18 @@ impl Runner<'_> {
     pub fn project(&self, site: impl Into<Site>, inputs: ArrayView2<f32>) -> Result<Matrix, Error> {
         let site = site.into();
         self.observer.inputs(site, inputs);
-        self.project_unobserved(site, inputs)
+        let mut out = self.project_linearly(site, inputs)?;
+        if let Some(bias) = self.model()[site.tensor].bias {
+            out += &aview1(&self.weights.whole(bias)?);
+        }
+        Ok(out)
     }
 
-    pub(crate) fn project_unobserved(&self, site: Site, inputs: ArrayView2<f32>) -> Result<Matrix, Error> {
+    /// [`project`](Self::project) without the bias and unobserved: what a change in the inputs does to the outputs.
+    ///
+    /// # Errors
+    /// If the weights cannot be read.
+    pub fn project_linearly(&self, site: Site, inputs: ArrayView2<f32>) -> Result<Matrix, Error> {
         let tensor = &self.model()[site.tensor];
         let (mut out, size) = (Matrix::zeros((inputs.nrows(), tensor.outputs())), piece(tensor.outputs(), BAND_ROWS));
         out.axis_chunks_iter_mut(Axis(1), size).into_par_iter().enumerate().try_for_each(|(index, out)| {
@@ -65,9 +73,7 @@ impl Runner<'_> {
             product_by_tokens(1.0, inputs, band.t(), 0.0, out);
             Ok::<_, Error>(())
         })?;
-        if let Some(bias) = tensor.bias {
-            out += &aview1(&self.weights.whole(bias)?);
-        }
+
         Ok(out)
     }
 

@@ -39,40 +39,21 @@ impl<'a> Runner<'a> {
     /// # Errors
     /// If a token is outside the vocabulary, weights cannot be read, activations stop being finite, or the tape fails.
     pub fn run(&self, batches: &[Batch], tape: &Tape, slot: usize, step: &dyn Fn()) -> Result<(), Error> {
-        self.run_saving(batches, tape, slot, &mut |index, _, _| {
-            (index > 0).then(step);
-            Ok(())
-        })
-    }
-
-    /// [`run`](Self::run), showing `save` each block's input: the block's index, the batch's, and the states. The last
-    /// block's output comes under the index after it.
-    ///
-    /// # Errors
-    /// As `run`, and what `save` returns.
-    pub fn run_saving(
-        &self,
-        batches: &[Batch],
-        tape: &Tape,
-        slot: usize,
-        save: &mut dyn FnMut(usize, usize, &Matrix) -> Result<(), Error>,
-    ) -> Result<(), Error> {
         let model = self.model();
-        for stage in 0..=model.blocks.len() {
+        for (index, batch) in batches.iter().enumerate() {
+            tape.put((slot, index), self.embed(&batch.tokens)?, Precision::Exact)?;
+        }
+        for block in &model.blocks {
             let mut carry = Carry::default();
             for (index, batch) in batches.iter().enumerate() {
-                let mut states = match stage.checked_sub(1) {
-                    None => self.embed(&batch.tokens)?,
-                    Some(block) => self.block(&model.blocks[block], batch, tape.take((slot, index))?, &mut carry)?,
-                };
-                save(stage, index, &states)?;
-                if stage == model.blocks.len() {
-                    states = self.norm(model.final_norm, states)?;
-                }
+                let states = self.block(block, batch, tape.take((slot, index))?, &mut carry)?;
                 tape.put((slot, index), states, Precision::Exact)?;
+                step();
             }
         }
-        Ok(())
+        (0..batches.len()).try_for_each(|index| {
+            tape.put((slot, index), self.norm(model.final_norm, tape.take((slot, index))?)?, Precision::Exact)
+        })
     }
 
     /// The first block's input for these tokens.

@@ -1,16 +1,17 @@
 use std::collections::HashMap;
-use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use half::bf16;
+use serde::{Deserialize, Serialize};
 
+use crate::spill::{Place, Room, Spill};
 use crate::{Error, Matrix};
 
 /// How exactly a [`Tape`] keeps a matrix. It is the same in memory and on disk.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Precision {
     /// As given.
     Exact,
@@ -20,48 +21,52 @@ pub enum Precision {
 
 type Key = (usize, usize);
 
-/// Matrices by key: in memory up to a limit, and past it in a file that has no name, so nothing outlives the process.
-pub struct Tape {
-    folder: PathBuf,
-    shelf: Mutex<Shelf>,
-}
+/// Matrices by key: in memory up to a limit, and past it in a file.
+pub struct Tape(Mutex<Shelf>);
 
-#[derive(Default)]
+/// Where in its file a tape had each matrix when it was [saved](Tape::save).
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct TapeIndex(HashMap<Key, Entry>);
+
 struct Shelf {
     free_memory: u64,
     entries: HashMap<Key, Entry>,
-    file: Option<Arc<File>>,
-    /// The offset and size of each key's room in the file, which it keeps for reuse.
-    rooms: HashMap<Key, (u64, u64)>,
-    end: u64,
+    spill: Spill,
 }
 
-#[derive(Clone)]
+/// A matrix in memory, in the file, or in both.
+#[derive(Clone, Serialize, Deserialize)]
 struct Entry {
     shape: (usize, usize),
     precision: Precision,
-    /// Two values to a float at half precision. `None` when they are in the file.
+    /// Two values to a float at half precision.
+    #[serde(skip)]
     memory: Option<Arc<Vec<f32>>>,
+    room: Option<Room>,
 }
 
 impl Entry {
+    fn memory_bytes(&self) -> u64 {
+        self.memory.as_ref().map_or(0, |values| size_of_val(&values[..]) as u64)
+    }
+
     fn floats(&self) -> usize {
         (self.shape.0 * self.shape.1).div_ceil(if self.precision == Precision::Half { 2 } else { 1 })
     }
 }
 
 impl Shelf {
-    fn remove(&mut self, key: Key) -> Option<Entry> {
-        let entry = self.entries.remove(&key)?;
-        self.free_memory += entry.memory.as_ref().map_or(0, |values| 4 * values.len() as u64);
-        Some(entry)
+    fn release(&mut self, memory: u64, room: Option<Room>) {
+        self.free_memory += memory;
+        room.into_iter().for_each(|room| self.spill.release(room));
     }
 }
 
 impl Tape {
-    /// A tape that holds up to `memory` bytes itself, and the rest in a file in `folder`.
+    /// A tape that holds up to `memory` bytes itself, and the rest in a nameless file in `folder`, so that nothing
+    /// outlives the process.
     pub fn new(memory: u64, folder: &Path) -> Self {
-        Self { folder: folder.to_owned(), shelf: Mutex::new(Shelf { free_memory: memory, ..Shelf::default() }) }
+        Self::at(memory, Place::Nameless(folder.to_owned()), TapeIndex::default())
     }
 
     /// A tape that never spills.
@@ -69,12 +74,51 @@ impl Tape {
         Self::new(u64::MAX, Path::new(""))
     }
 
-    fn shelf(&self) -> std::sync::MutexGuard<'_, Shelf> {
-        self.shelf.lock().expect("nothing panics under this lock")
+    /// A tape whose file is `path`, holding what it held at the [`save`](Self::save) that gave `index`. A new one
+    /// takes the default index.
+    pub fn lasting(memory: u64, path: &Path, index: TapeIndex) -> Self {
+        Self::at(memory, Place::Named(path.to_owned()), index)
     }
 
-    fn failure(&self, source: io::Error) -> Error {
-        Error::Spill { folder: self.folder.clone(), source }
+    fn at(free_memory: u64, place: Place, TapeIndex(entries): TapeIndex) -> Self {
+        let spill = Spill::new(place, entries.values().filter_map(|entry| entry.room).collect());
+        Self(Mutex::new(Shelf { free_memory, entries, spill }))
+    }
+
+    fn shelf(&self) -> std::sync::MutexGuard<'_, Shelf> {
+        self.0.lock().expect("nothing panics under this lock")
+    }
+
+    fn on_file(&self, work: impl FnOnce(&std::fs::File) -> io::Result<()>) -> Result<(), Error> {
+        let file = self.shelf().spill.file();
+        file.and_then(|file| work(&file)).map_err(|source| {
+            let (Place::Nameless(path) | Place::Named(path)) = &self.shelf().spill.place;
+            Error::Spill { path: path.clone(), source }
+        })
+    }
+
+    fn write(&self, values: &[f32]) -> Result<Room, Error> {
+        let room = self.shelf().spill.allot(size_of_val(values) as u64);
+        self.on_file(|file| file.write_all_at(bytemuck::cast_slice(values), room.1)).map(|()| room)
+    }
+
+    /// Puts every matrix on disk. The index stays good until the second save after this one.
+    ///
+    /// # Errors
+    /// [`Error::Spill`] if the file cannot be written.
+    pub fn save(&mut self) -> Result<TapeIndex, Error> {
+        let mut entries = self.shelf().entries.clone();
+        for entry in entries.values_mut() {
+            if let (Some(values), None) = (&entry.memory, entry.room) {
+                entry.room = Some(self.write(values)?);
+            }
+        }
+        self.on_file(std::fs::File::sync_all)?;
+        let mut shelf = self.shelf();
+        shelf.spill.protect(entries.values().filter_map(|entry| entry.room).collect());
+        shelf.entries.clone_from(&entries);
+        entries.values_mut().for_each(|entry| entry.memory = None);
+        Ok(TapeIndex(entries))
     }
 
     /// Stores a matrix, in place of any under the same key.
@@ -82,7 +126,7 @@ impl Tape {
     /// # Errors
     /// [`Error::Spill`] if the file cannot be made or written.
     pub fn put(&self, key: Key, matrix: Matrix, precision: Precision) -> Result<(), Error> {
-        let mut entry = Entry { shape: matrix.dim(), precision, memory: None };
+        let mut entry = Entry { shape: matrix.dim(), precision, memory: None, room: None };
         let (mut values, offset) = matrix.into_flat().into_raw_vec_and_offset();
         values.drain(..offset.unwrap_or(0));
         values.truncate(entry.shape.0 * entry.shape.1);
@@ -94,26 +138,19 @@ impl Tape {
                 .for_each(|(half, &value)| *half = bf16::from_f32(value));
             values = halves;
         }
-        let (bytes, mut shelf) = (4 * values.len() as u64, self.shelf());
-        shelf.remove(key);
-        if bytes <= shelf.free_memory {
-            (shelf.free_memory, entry.memory) = (shelf.free_memory - bytes, Some(Arc::new(values)));
-            shelf.entries.insert(key, entry);
-            return Ok(());
+        let (bytes, mut shelf) = (size_of_val(&values[..]) as u64, self.shelf());
+        if let Some(earlier) = shelf.entries.remove(&key) {
+            shelf.release(earlier.memory_bytes(), earlier.room);
         }
-        if shelf.rooms.get(&key).is_none_or(|room| room.1 < bytes) {
-            let room = (shelf.end, bytes);
-            shelf.rooms.insert(key, room);
-            shelf.end += bytes;
-        }
-        let file = match shelf.file.clone() {
-            Some(file) => file,
-            None => shelf.file.insert(tempfile::tempfile_in(&self.folder).map_err(|e| self.failure(e))?.into()).clone(),
-        };
-        let offset = shelf.rooms[&key].0;
-        shelf.entries.insert(key, entry);
+        let fits = shelf.free_memory.checked_sub(bytes).map(|rest| shelf.free_memory = rest).is_some();
         drop(shelf);
-        file.write_all_at(bytemuck::cast_slice(&values), offset).map_err(|error| self.failure(error))
+        if fits {
+            entry.memory = Some(Arc::new(values));
+        } else {
+            entry.room = Some(self.write(&values)?);
+        }
+        self.shelf().entries.insert(key, entry);
+        Ok(())
     }
 
     /// A copy of the matrix under `key`.
@@ -133,8 +170,9 @@ impl Tape {
     /// # Errors
     /// As `get`.
     pub fn take(&self, key: Key) -> Result<Matrix, Error> {
-        let entry = self.shelf().remove(key);
-        self.load(key, entry)
+        let entry = self.shelf().entries.remove(&key);
+        let (memory, room) = entry.as_ref().map_or((0, None), |entry| (entry.memory_bytes(), entry.room));
+        self.load(key, entry).inspect(|_| self.shelf().release(memory, room))
     }
 
     fn load(&self, key: Key, entry: Option<Entry>) -> Result<Matrix, Error> {
@@ -142,12 +180,8 @@ impl Tape {
         let mut values = match entry.memory.take() {
             Some(values) => Arc::unwrap_or_clone(values),
             None => {
-                let shelf = self.shelf();
-                let (file, offset) = (shelf.file.clone().expect("the entry was spilled"), shelf.rooms[&key].0);
-                drop(shelf);
-                let mut values = vec![0.0; entry.floats()];
-                file.read_exact_at(bytemuck::cast_slice_mut(&mut values), offset)
-                    .map_err(|error| self.failure(error))?;
+                let (mut values, (_, offset)) = (vec![0.0; entry.floats()], entry.room.expect("the entry was spilled"));
+                self.on_file(|file| file.read_exact_at(bytemuck::cast_slice_mut(&mut values), offset))?;
                 values
             }
         };

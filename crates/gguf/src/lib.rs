@@ -30,6 +30,7 @@ use std::path::{Path, PathBuf};
 pub use file::{Gguf, is_gguf};
 pub use header::{Header, Tensor};
 pub use kind::Kind;
+pub use shards::set_name;
 pub use value::{Metadata, Value};
 pub use writer::Writer;
 

@@ -46,17 +46,30 @@ pub(crate) fn open(path: &Path) -> Result<(Header, Vec<(PathBuf, File)>), Error>
     Ok((joined, files))
 }
 
+/// The parts of a shard's name: what stands before its number, how many shards there are, and its extension.
+fn numbered(name: &str) -> Option<(&str, u16, &str)> {
+    let (stem, extension) = name.rsplit_once('.')?;
+    let (rest, total) = stem.rsplit_once("-of-")?;
+    let (prefix, number) = rest.rsplit_once('-')?;
+    let parse = |digits: &str| digits.parse::<u16>().ok().filter(|&n| n > 0 && digits.len() == 5);
+    Some((prefix, parse(number).and(parse(total))?, extension))
+}
+
+/// What all shards of a set are called, without their numbers and their extension.
+pub fn set_name(file: &str) -> &str {
+    let lone =
+        || file.rsplit_once('.').filter(|(_, extension)| extension.eq_ignore_ascii_case("gguf")).map(|(stem, _)| stem);
+    numbered(file).map(|(prefix, ..)| prefix).or_else(lone).unwrap_or(file)
+}
+
 /// Every shard of the set that `path` names, or `path` alone.
 fn siblings(path: &Path) -> Vec<PathBuf> {
-    let numbered = || {
-        let (stem, extension) = (path.file_stem()?.to_str()?, path.extension()?.to_str()?);
-        let (rest, total) = stem.rsplit_once("-of-")?;
-        let (prefix, number) = rest.rsplit_once('-')?;
-        let parse = |digits: &str| digits.parse::<u16>().ok().filter(|&n| n > 0 && digits.len() == 5);
-        let count = parse(number).and(parse(total))?;
-        Some((1..=count).map(|n| path.with_file_name(format!("{prefix}-{n:05}-of-{total}.{extension}"))).collect())
-    };
-    numbered().unwrap_or_else(|| vec![path.to_owned()])
+    match path.file_name().and_then(|name| numbered(name.to_str()?)) {
+        Some((prefix, count, extension)) => {
+            (1..=count).map(|n| path.with_file_name(format!("{prefix}-{n:05}-of-{count:05}.{extension}"))).collect()
+        }
+        None => vec![path.to_owned()],
+    }
 }
 
 /// The one model in a folder. Publishers keep an imatrix, a vision projector or an MTP head beside it.

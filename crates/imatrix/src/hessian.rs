@@ -5,6 +5,7 @@ use faer::{MatMut, Par};
 use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, ArrayView2, Axis, aview1, s};
 use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 
 use crate::predict::median;
 
@@ -12,7 +13,7 @@ use crate::predict::median;
 const BAND: usize = 128;
 
 /// The weighted sum of `xᵀ x` over inputs `x`, and optionally of `tᵀ x` for targets `t` to regress on them.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hessian {
     /// Only the bands up to the diagonal are kept current.
     lower: Array2<f32>,
@@ -105,6 +106,16 @@ impl Hessian {
             solve_upper_triangular_in_place(factor.as_ref().transpose(), columns, Par::Seq);
         });
         solution.iter().all(|value| value.is_finite()).then_some(solution)
+    }
+}
+
+/// Shortens every row that is more than `limit` times as long as the median one. A few tokens have states a thousand
+/// times the usual, and as targets of a [regression](Hessian::regression) their errors would drown all the others.
+pub fn clip_rows(targets: &mut Array2<f32>, limit: f32) {
+    let squares = crate::row_squares(targets.view());
+    let most = limit * limit * median(squares.clone());
+    for (mut row, square) in targets.rows_mut().into_iter().zip(squares).filter(|(_, square)| *square > most) {
+        row *= (most / square).sqrt();
     }
 }
 

@@ -25,7 +25,7 @@ mod predict;
 mod sensitivity;
 
 pub use exchange::{Array, Arrays, entry_name};
-pub use hessian::{Hessian, PanelHessian};
+pub use hessian::{Hessian, PanelHessian, clip_rows};
 pub use importance::Importance;
 pub use legacy::parse_legacy;
 pub use predict::{sample_rows, typical_energy, weighted_squares};

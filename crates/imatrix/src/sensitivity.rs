@@ -1,4 +1,5 @@
 use ndarray::{Array1, ArrayView2, Axis, s};
+use serde::{Deserialize, Serialize};
 
 use crate::exchange::{gather_columns, take};
 use crate::{Array, Error};
@@ -10,7 +11,7 @@ const SUFFIXES: [&str; 3] = [".kl_rows", ".kl_columns", ".kl_compensated"];
 /// With `g` the gradient of a sampled label's loss at the projection's output and `x` its input, an error `E` costs
 /// about the sum of `rows[r] * columns[c] * E[r, c]²`. `rows` is half the mean of `g[r]² |x|²`, and `columns` is
 /// the sum of `|g|² x[c]²`, scaled to add up to 1.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sensitivity {
     rows: Array,
     columns: Array,

@@ -8,6 +8,7 @@ use std::process::{Command, Output};
 use ndarray::{Array2, Axis};
 use quantloom::affine;
 use quantloom::arch::{Model, Role};
+use quantloom::checkpoint::{Layout, Spec};
 use quantloom::forward::{Batch, Runner, Tape};
 use quantloom::gguf::{self, Gguf, Kind};
 use quantloom::metrics::{Comparison, Summary};
@@ -27,11 +28,11 @@ pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name.trim_start_matches('@'))
 }
 
-pub struct Scratch(tempfile::TempDir);
+pub struct Scratch(tempfile::TempDir, pub Option<String>);
 
 impl Scratch {
     pub fn new() -> Self {
-        Self(tempfile::tempdir().unwrap())
+        Self(tempfile::tempdir().unwrap(), None)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -49,13 +50,41 @@ impl Scratch {
         names
     }
 
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    /// Every file of a folder.
+    pub fn files(&self, folder: &str) -> BTreeMap<String, Vec<u8>> {
+        self.names(folder)
+            .into_iter()
+            .map(|name| (name.clone(), fs::read(self.path(folder).join(name)).unwrap()))
+            .collect()
+    }
+
+    /// A model of the geometry in `fixtures/geometry`, whose weights are one hole in a file.
+    pub fn hollow(&self, geometry: &str) {
+        let config = self.read(&format!("@geometry/{geometry}.json"));
+        let model = Model::from_config(&serde_json::from_str(&config).unwrap()).unwrap();
+        let specs: Vec<_> = model.tensors().iter().map(|t| Spec::new(&t.name, Dtype::BF16, &t.shape)).collect();
+        let (bytes, header) =
+            (specs.iter().map(Spec::bytes).sum::<u64>(), Layout::lone_header(specs, ("format", "pt")));
+        fs::create_dir(self.path(geometry)).unwrap();
+        self.write(&format!("{geometry}/config.json"), config);
+        self.write(&format!("{geometry}/model.safetensors"), &header);
+        let file = fs::File::options().write(true).open(self.path(geometry).join("model.safetensors")).unwrap();
+        file.set_len(header.len() as u64 + bytes).unwrap();
+    }
+
     /// `~` in a word stands for a space.
     pub fn command(&self, line: &str) -> Command {
         let words = line
             .split_whitespace()
             .map(|word| if word.starts_with('@') { fixture(word) } else { word.replace('~', " ").into() });
         let mut command = Command::new(env!("CARGO_BIN_EXE_quantloom"));
-        command.args(words).current_dir(self.0.path());
+        // No test may reach the hub or read the developer's token. Those that need a hub point this at their own.
+        command.args(words).current_dir(self.0.path()).env_clear().env("HF_HOME", self.path("hf-home"));
+        command.env("HF_ENDPOINT", self.1.as_deref().unwrap_or("none:")).env("HF_TOKEN", "secret");
         command
     }
 
@@ -208,7 +237,7 @@ impl Folder {
         let json = self
             .json
             .iter()
-            .filter(|(name, _)| !name.ends_with("index"))
+            .filter(|(name, _)| !name.ends_with("index") && *name != "quantloom")
             .map(|(name, value)| (format!("{name}.json"), value.to_string()));
         json.chain(self.texts.clone()).for_each(|(name, text)| fs::write(path.join(name), text).unwrap());
     }

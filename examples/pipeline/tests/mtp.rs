@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::harness::{DENSE, Expected, Folder, GgufFile, MOE, MOE_HEAD, Scratch, assert_noted, fixture};
+use crate::harness::{DENSE, Expected, Folder, GgufFile, MOE, MOE_HEAD, Scratch, assert_noted, fixture, number};
 
 const FIT: &str = "--bits 8 --method fit";
 const NORM: &str = "language_model.model.layers.0.input_layernorm.weight";
@@ -45,7 +45,12 @@ fn a_graft_equals_a_conversion_with_the_head() {
         scratch.run(&format!("graft out --from {MOE_HEAD}"));
         let grafted = Folder::load(&scratch.path("out"));
         grafted.assert_same_tensors(&direct);
-        assert!(grafted.json == direct.json && grafted.texts["README.md"] == "mine");
+        assert!(grafted.json.iter().all(|(name, json)| name == "quantloom" || *json == direct.json[name]));
+        for field in ["plan", "mtp_source", "fit_statistics"] {
+            assert_eq!(grafted.json["quantloom"][field], direct.json["quantloom"][field]);
+        }
+        assert!(["mine\n", "holds an MTP head"].iter().all(|words| grafted.texts["README.md"].contains(words)));
+        scratch.run("verify out");
     }
     let index = &direct.json["model.safetensors.index"]["weight_map"];
     assert!(
@@ -82,4 +87,14 @@ fn a_head_that_is_declared_but_absent_is_noted_or_if_asked_for_refused() {
         assert!(!Folder::load(&scratch.path("out")).config().to_string().contains("mtp_num"));
         scratch.refuses(&format!("convert {source} -o other {FIT} --mtp {source}"), &["no MTP head"]);
     }
+}
+
+#[test]
+fn the_head_of_the_122b_geometry_has_its_published_size() {
+    let scratch = Scratch::new();
+    scratch.hollow("qwen35-122b");
+    let plan = scratch.run("plan qwen35-122b --bits 4 --method stock --sample-rows 1");
+    let head = plan["tensors"].as_array().unwrap().iter().filter(|tensor| tensor["mtp"] == true);
+    let parameters: f64 = head.map(|tensor| number(&tensor["parameters"])).sum();
+    assert_eq!(format!("{:.4} {:.2}", parameters / 1e9, number(&plan["mtp_bytes"]) / 1e9), "2.5237 1.42");
 }

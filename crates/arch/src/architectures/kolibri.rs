@@ -30,6 +30,7 @@ fn from_gguf(metadata: Fields, config: &mut Value) -> Result<(), Error> {
 
 fn describe(builder: &mut Builder) -> Result<(), Error> {
     let config = builder.config;
+    builder.model.model_file = Some(("kolibri1.py", include_str!("kolibri1.py")));
     config.list("layer_types")?;
     let (settings, experts) = (builder.attention_settings(None)?, config.size("num_experts")?);
     let scoring = if config.flag_or("norm_topk_prob", false)? { Scoring::NormalizedSigmoid } else { Scoring::Sigmoid };

@@ -1,0 +1,152 @@
+//! Checks that a build is whole and consistent, on disk or on the hub.
+
+use std::path::Path;
+
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::checkpoint::{self, MANIFEST_FILE, Reader};
+use crate::companions::Companions;
+use crate::container::Container;
+use crate::error::At;
+use crate::{Head, Manifest, Result, Runtime, Source, arch, mtp};
+
+/// What a verification found.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Verification {
+    /// The checks that were made.
+    pub checked: Vec<String>,
+    /// Those that do not apply or could not be made, and why.
+    pub skipped: Vec<String>,
+    /// What is wrong. Each names its file.
+    pub problems: Vec<String>,
+}
+
+impl Verification {
+    fn check(&mut self, what: impl Into<String>, found: Result<Vec<String>>) {
+        self.checked.push(what.into());
+        self.problems.extend(found.unwrap_or_else(|error| vec![error.to_string()]));
+    }
+}
+
+/// Checks an MLX build from any tool: its files against its manifest, its index against its shards, its config
+/// against its tensors, and its MTP head.
+///
+/// # Errors
+/// If `folder` is no folder. Everything else is in [`Verification::problems`].
+pub fn verify(folder: &Path, runtime: &Runtime) -> Result<Verification> {
+    folder.read_dir().at(folder)?;
+    let mut found = Verification::default();
+    if folder.join(MANIFEST_FILE).exists() {
+        runtime.progress.stage("hashing", 1);
+        let problems =
+            Manifest::read(folder).and_then(|manifest| Ok(checkpoint::check_files(folder, &manifest.files)?));
+        found.check("sizes and hashes against the manifest", problems);
+    } else if crate::card::existing(folder).is_ok_and(|card| card.contains(MANIFEST_FILE)) {
+        found.problems.push(format!("{MANIFEST_FILE}: the model card names it, but it is missing"));
+    } else {
+        found.skipped.push(format!("hashes: there is no {MANIFEST_FILE}"));
+    }
+    let opened = Reader::open(folder)
+        .and_then(|reader| Ok((reader, checkpoint::read_json::<serde_json::Map<_, _>>(&folder.join("config.json"))?)));
+    let (reader, config) = match opened {
+        Ok((reader, config)) => (reader, Value::from(config)),
+        Err(error) => {
+            found.problems.push(error.to_string());
+            found.skipped.push("index, config and MTP head: the files cannot be opened".into());
+            return Ok(found);
+        }
+    };
+    found.check("the index against the shards", checkpoint::check_index(folder, &reader).map_err(Into::into));
+    found.check("the MTP head", head_problems(&reader));
+    if config["quantization"].get("mode").is_some_and(|mode| mode != "affine") {
+        found.skipped.push("the config against the tensors: the quantization is not affine".into());
+        return Ok(found);
+    }
+    let mut problems = config_problems(folder, &config, &reader);
+    let own_code = config["model_file"].as_str();
+    match arch::Model::from_config(&config) {
+        Ok(model) if own_code.is_some() && own_code != model.model_file.map(|(name, _)| name) => {
+            found.skipped.push("names and shapes: the build's own model_file decides them".into());
+        }
+        Err(error @ arch::Error::Architecture { .. }) => found.skipped.push(format!("names and shapes: {error}")),
+        _ => {
+            let opened = Source::open(folder, &Head::Keep, runtime).and_then(|source| Companions::of(&source));
+            found.check("the config against the tensors, and the tokenizer", opened.map(|_| Vec::new()));
+            found.problems.append(&mut problems);
+            return Ok(found);
+        }
+    }
+    problems.extend(Container::safetensors(reader, &config).err().map(|error| error.to_string()));
+    found.check("the quantization table against the tensors", Ok(problems));
+    Ok(found)
+}
+
+/// What makes mlx-lm refuse a config although every tensor has a shape that fits it.
+fn config_problems(folder: &Path, config: &Value, reader: &Reader) -> Vec<String> {
+    let stored = |module: &str, part| reader.entries().contains_key(&format!("{module}.{part}"));
+    let entries = config["quantization"].as_object().into_iter().flatten();
+    let floats =
+        entries.filter(|(module, entry)| entry.is_object() && stored(module, "weight") && !stored(module, "scales"));
+    let floats = floats.map(|(module, _)| format!("config.json: it quantizes {module}, which is stored in float"));
+    let code = config["model_file"].as_str().filter(|name| !folder.join(name).is_file());
+    floats.chain(code.map(|name| format!("config.json: its model_file {name:?} is missing"))).collect()
+}
+
+pub(crate) fn head_problems(reader: &Reader) -> Result<Vec<String>> {
+    let beside = |name: &str| reader.path_of("").with_file_name(name);
+    let index = beside(checkpoint::INDEX_FILE);
+    let index = index.exists().then(|| checkpoint::read_json(&index)).transpose()?;
+    let file = |name| reader.path_of(name).file_name().and_then(|file| file.to_str()).unwrap_or_default();
+    let entries = reader.entries().iter();
+    let stored: Vec<_> =
+        entries.map(|(name, entry)| mtp::Stored { name, shape: &entry.shape, file: file(name) }).collect();
+    Ok(mtp::check(&checkpoint::read_json(&beside("config.json"))?, &index.unwrap_or_default(), &stored))
+}
+
+/// Compares a published repository's sizes and hashes with the manifest in `folder`, or without one, with the manifest
+/// that the repository holds. No token is sent, so this sees what a stranger would. The hub lists the hashes of large
+/// files, and small ones are downloaded.
+///
+/// # Errors
+/// If the repository or a manifest cannot be read.
+#[cfg(feature = "hub")]
+pub fn verify_remote(repository: &crate::Repository, folder: Option<&Path>) -> Result<Verification> {
+    use std::collections::BTreeMap;
+
+    use crate::checkpoint::FileDigest;
+
+    let (hub, place) = (crate::Hub::anonymous(), std::path::PathBuf::from(repository.to_string()));
+    let (commit, files) = hub.list(repository)?;
+    let files: BTreeMap<_, _> = files.iter().map(|file| (file.path.as_str(), file)).collect();
+    let listed = match (folder, files.get(MANIFEST_FILE)) {
+        (Some(folder), _) => {
+            [Manifest::read(folder)?.files, vec![FileDigest::of(&folder.join(MANIFEST_FILE))?]].concat()
+        }
+        (None, Some(file)) => {
+            let path = place.join(MANIFEST_FILE);
+            let text =
+                std::io::read_to_string(std::io::Read::take(hub.read(repository, &commit, file, 0)?.0, 256 << 20));
+            Manifest::parse(&path, &text.at(&path)?)?.files
+        }
+        (None, None) => {
+            return Err(crate::Error::file(
+                &place,
+                format!("it holds no {MANIFEST_FILE}; name a local build to compare it with"),
+            ));
+        }
+    };
+    let sha256 = |name: &&str| match files[name].sha256() {
+        Some(known) => Ok(known.to_owned()),
+        None => Ok(FileDigest::of_stream(name, hub.read(repository, &commit, files[name], 0)?.0)
+            .at(&place.join(name))?
+            .sha256),
+    };
+    let sizes = files.iter().map(|(&name, file)| (name.to_owned(), file.size)).collect();
+    let problems = checkpoint::compare_files(&listed, &sizes, |names| names.iter().map(sha256).collect::<Result<_>>())?;
+    Ok(Verification {
+        checked: vec![format!("sizes and hashes of {} files at commit {commit}", listed.len())],
+        skipped: Vec::new(),
+        problems,
+    })
+}
