@@ -69,6 +69,14 @@ def check_oracles_at_8_bits(out: Path) -> None:
             assert kl < 0.004
 
 
+def check_qwen3_from_either_format(out: Path) -> None:
+    for oracle, source in itertools.product([FIXTURES / "qwen3", FIXTURES / "qwen3moe"], ["hf", "gguf"]):
+        quantloom("convert", oracle / source, "-o", out, "--force", "--bpw", 8.5, "--tokens", 1024)
+        kl = oracle_kl(oracle, out)
+        print(f"  {oracle.name} from {source}: KL {kl:.5f}")
+        assert kl < 0.004
+
+
 def check_mixed_bits_and_that_our_score_is_the_loaders(out: Path) -> None:
     quantloom("convert", MOE_GGUF, "-o", out, "--force", "--size", "3.2MB", "--imatrix", MOE / "imatrix.gguf")
     text = FIXTURES / "prose.txt"

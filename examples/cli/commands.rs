@@ -83,14 +83,14 @@ fn verify(found: Verification) -> Result<Outcome, AnyError> {
 }
 
 fn check_plot(path: &Path) -> Result<(), checkpoint::Error> {
-    checkpoint::check_replaceable(path, "an SVG plot", || {
-        checkpoint::read_text(path).is_ok_and(|text| text.starts_with("<svg"))
+    checkpoint::files::check_replaceable(path, "an SVG plot", || {
+        checkpoint::files::read_text(path).is_ok_and(|text| text.starts_with("<svg"))
     })
 }
 
 fn write_plot(path: &Path, plot: Option<String>, missing: &str) -> Result<(), checkpoint::Error> {
     let plot = plot.ok_or_else(|| checkpoint::Error::new(path, missing))?;
-    checkpoint::write_atomically(path, |out| out.write_all(plot.as_bytes()))
+    checkpoint::files::write_atomically(path, |out| out.write_all(plot.as_bytes()))
 }
 
 fn source_and_recipe(args: &args::RecipeArgs, runtime: &Runtime) -> Result<(Source, Recipe), AnyError> {
@@ -138,10 +138,10 @@ fn plan(args: &args::Plan, runtime: &Runtime) -> Result<Outcome, AnyError> {
         .method
         .or((args.frontier || args.save_costs.is_some() || args.plot_kl.is_some()).then(|| recipe.method()));
     if let Some(path) = &args.output {
-        checkpoint::check_replaceable(path, "a plan", || Plan::read(path).is_ok())?;
+        checkpoint::files::check_replaceable(path, "a plan", || Plan::read(path).is_ok())?;
     }
     if let Some(path) = &args.save_costs {
-        checkpoint::check_replaceable(path, "a cost table", || CostTable::read(path).is_ok())?;
+        checkpoint::files::check_replaceable(path, "a cost table", || CostTable::read(path).is_ok())?;
     }
     args.plot_bits.iter().chain(&args.plot_kl).try_for_each(|path| check_plot(path))?;
     let planned = quantloom::plan(&source, &recipe, runtime)?;
@@ -185,7 +185,7 @@ fn score_anew(
         None => Trial::of_suite(&Text::of(source)?, &quantloom::load_suite(path)?)?,
     };
     if let Some(path) = &args.receipt {
-        checkpoint::check_replaceable(path, "a receipt", || Receipt::read(path).is_ok())?;
+        checkpoint::files::check_replaceable(path, "a receipt", || Receipt::read(path).is_ok())?;
     }
     let gates = gates(&args.gates, args.suite.is_some());
     let options =

@@ -48,7 +48,7 @@ pub fn calibrate(
     output: &Path,
     runtime: &Runtime,
 ) -> Result<Calibrated> {
-    checkpoint::check_replaceable(output, "an imatrix", || Statistics::open(output).is_ok())?;
+    checkpoint::files::check_replaceable(output, "an imatrix", || Statistics::open(output).is_ok())?;
     let (model, mut journal) = (source.model(), Journal::claim(output)?);
     let (stamp, head) = (checkpoint::stamp(&source.files())?, model.mtp.is_some());
     let fingerprint = format!("{:?} {:?} {sensitivity} {head} {stamp}", Tool::running(), corpus.identity());

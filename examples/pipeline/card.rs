@@ -7,7 +7,8 @@ use serde_json::json;
 
 use crate::affine::{Fit, FitStatistics};
 use crate::arch::Role;
-use crate::checkpoint::{self, FileDigest, MANIFEST_FILE, Staging};
+use crate::checkpoint::audit::MANIFEST_FILE;
+use crate::checkpoint::{self, FileDigest, Staging};
 use crate::origin::split_front_matter;
 use crate::{Manifest, Measured, Method, Origin, Receipt, Result, plots};
 
@@ -35,19 +36,19 @@ pub fn update_card(folder: &Path, receipt: Option<&Path>) -> Result<Manifest> {
     }
     for (name, contents) in files(&manifest, folder)? {
         let Some(contents) = contents else { continue };
-        checkpoint::write_atomically(&folder.join(name), |out| out.write_all(contents.as_bytes()))?;
+        checkpoint::files::write_atomically(&folder.join(name), |out| out.write_all(contents.as_bytes()))?;
         manifest.files.retain(|file| file.name != name);
         manifest.files.push(FileDigest::of(&folder.join(name))?);
     }
     manifest.files.sort_by(|a, b| a.name.cmp(&b.name));
-    checkpoint::write_atomically(&folder.join(MANIFEST_FILE), |out| out.write_all(manifest.text().as_bytes()))?;
+    checkpoint::files::write_atomically(&folder.join(MANIFEST_FILE), |out| out.write_all(manifest.text().as_bytes()))?;
     Ok(manifest)
 }
 
 /// The card that is in `folder` already, or an empty one.
 pub(crate) fn existing(folder: &Path) -> Result<String> {
     let path = folder.join(README);
-    Ok(path.exists().then(|| checkpoint::read_text(&path)).transpose()?.unwrap_or_default())
+    Ok(path.exists().then(|| checkpoint::files::read_text(&path)).transpose()?.unwrap_or_default())
 }
 
 /// The card and each plot that there is data for, around what the user wrote in the card of `folder`.

@@ -60,17 +60,18 @@ impl Companions {
             Files::Safetensors(_) => {
                 for name in [TOKENIZER, TEMPLATE].into_iter().chain(OTHER_TEXTS).filter(|name| path.join(name).exists())
                 {
-                    texts.insert(name, checkpoint::read_text(&path.join(name))?);
+                    texts.insert(name, checkpoint::files::read_text(&path.join(name))?);
                 }
                 let object = |name: &str| {
-                    let file = path.join(name).exists().then(|| checkpoint::read_json::<Map<_, _>>(&path.join(name)));
+                    let file =
+                        path.join(name).exists().then(|| checkpoint::files::read_json::<Map<_, _>>(&path.join(name)));
                     file.transpose().map(|object| Value::from(object.unwrap_or_default()))
                 };
                 let missing = || {
                     Error::file(&path.join(TOKENIZER), "it is missing, and without it MLX would load a wrong tokenizer")
                 };
                 let known: Vocabulary =
-                    checkpoint::parse_json(&path.join(TOKENIZER), texts.get(TOKENIZER).ok_or_else(missing)?)?;
+                    checkpoint::files::parse_json(&path.join(TOKENIZER), texts.get(TOKENIZER).ok_or_else(missing)?)?;
                 let (mut config, specials) = (object(TOKENIZER_CONFIG)?, object(OTHER_TEXTS[0])?);
                 for (key, fallback) in [
                     ("chat_template", &object("chat_template.json")?),

@@ -77,8 +77,8 @@ pub(crate) fn round_trunk(
     let firsts: Vec<_> = (0..count).map(|index| vec![token(index) as u32]).collect();
     let mut sweep = Sweep {
         writer,
-        source: Runner::new(writer.source),
-        build: Runner::new(build),
+        source: Runner::new(writer.source).approximate(),
+        build: Runner::new(build).approximate(),
         calibration,
         tuning,
         batches: [text.batches.clone(), Batch::pack(&firsts, BATCH_ROWS)].concat(),

@@ -35,7 +35,7 @@ pub fn load_policy(name_or_path: &Path) -> Result<Policy> {
     let policy = match named {
         Some((name, text)) => Policy::parse(name, text)?,
         None if name_or_path.exists() => {
-            Policy::parse(&name_or_path.to_string_lossy(), &checkpoint::read_text(name_or_path)?)?
+            Policy::parse(&name_or_path.to_string_lossy(), &checkpoint::files::read_text(name_or_path)?)?
         }
         None => {
             return Err(Error::file(
@@ -95,11 +95,11 @@ pub(crate) fn constrained(model: &Model, costs: &CostTable, recipe: &Recipe) -> 
     }
     if let Target::Uniform(format) = recipe.target {
         for (item, tensor) in matrices(model).enumerate() {
-            let (bits_pinned, group_pinned) = problem.pinned(item);
-            if !bits_pinned {
+            let pinned = problem.pinned(item);
+            if !pinned.bits {
                 problem.floor(item, if tensor.role == Role::Router { 8 } else { format.bits() }, "the bits asked for");
             }
-            if !group_pinned {
+            if !pinned.group {
                 problem.pin_group(item, format.group(), "the group asked for");
             }
         }

@@ -76,7 +76,7 @@ impl Container {
     pub fn all_paths(&self) -> Vec<PathBuf> {
         let weights = self.paths().into_iter().map(Path::to_owned);
         let Files::Safetensors(reader) = &self.files else { return weights.collect() };
-        let beside = checkpoint::SIDE_FILES.map(|name| reader.path_of("").with_file_name(name));
+        let beside = checkpoint::files::SIDE_FILES.map(|name| reader.path_of("").with_file_name(name));
         weights.chain(beside.into_iter().filter(|path| path.is_file())).collect()
     }
 
@@ -136,14 +136,9 @@ impl Store for Container {
                 scales.apply(reader, start, out)?;
             }
             (Files::Safetensors(reader), &Coding::Affine(format)) => {
-                let mut words = vec![0; format.words(out.len())];
-                reader.read(name, format.words(start), &mut words)?;
-                let part = |part: &str| {
-                    let mut values = vec![0.0; out.len() / format.group()];
-                    let name = format!("{}.{part}", name.trim_end_matches(".weight"));
-                    reader.read_f32(&name, start / format.group(), &mut values).map(|()| values)
-                };
-                Packed::new(format, columns, words, part("scales")?, part("biases")?)?.decode_into(out);
+                let rows = start / columns..(start + out.len()) / columns;
+                let (words, scales, biases) = reader.read_packed(name.trim_end_matches(".weight"), rows)?;
+                Packed::new(format, columns, words, scales, biases)?.decode_into(out);
             }
         }
         Ok(())

@@ -173,12 +173,12 @@ fn file_tokens(text: &Text, path: &Path) -> Result<Vec<u32>> {
         }
         Some("jsonl" | "ndjson") => {
             for (number, line) in
-                (1..).zip(checkpoint::read_text(path)?.lines()).filter(|(_, line)| !line.trim().is_empty())
+                (1..).zip(checkpoint::files::read_text(path)?.lines()).filter(|(_, line)| !line.trim().is_empty())
             {
                 tokens.extend(line_tokens(text, line).map_err(|error| format!("line {number}: {error}")).at(path)?);
             }
         }
-        _ => tokens = text.encode(&checkpoint::read_text(path)?)?,
+        _ => tokens = text.encode(&checkpoint::files::read_text(path)?)?,
     }
     Ok(tokens)
 }

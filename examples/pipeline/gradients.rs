@@ -182,7 +182,8 @@ impl Sweeps {
             Watcher::new([&model[model.head], &model[model.embedding]].into_iter(), vec![model.head], self.tokens());
         self.each_batch(runtime, |index, batch| {
             let last = self.states.get((model.blocks.len(), index))?;
-            let gradients = Runner::new(source).observed_by(&head).head_backward(batch, &last, LABEL_SEED)?.1;
+            let gradients =
+                Runner::new(source).approximate().observed_by(&head).head_backward(batch, &last, LABEL_SEED)?.1;
             Ok(self.flow.put((0, index), gradients, Precision::Exact)?)
         })?;
         (self.gathered.findings.head_norms, self.gathered.findings.unfinished) =
@@ -194,7 +195,8 @@ impl Sweeps {
         let block = &source.model().blocks[number];
         let watcher = Watcher::of_block(source.model(), block, &self.gathered.statistics, self.tokens())?;
         self.each_batch(runtime, |index, batch| {
-            let (runner, states) = (Runner::new(source).observed_by(&watcher), self.states.get((number, index))?);
+            let (runner, states) =
+                (Runner::new(source).approximate().observed_by(&watcher), self.states.get((number, index))?);
             let gradients = runner.block_backward(block, batch, &states, self.flow.take((0, index))?)?;
             Ok(self.flow.put((0, index), gradients, Precision::Exact)?)
         })?;

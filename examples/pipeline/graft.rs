@@ -8,7 +8,8 @@ use serde::Serialize;
 
 use crate::affine::{Dtype, Fit};
 use crate::arch::{Tensor, Weights};
-use crate::checkpoint::{self, FileDigest, Layout, MANIFEST_FILE, Spec, Staging};
+use crate::checkpoint::audit::MANIFEST_FILE;
+use crate::checkpoint::{self, FileDigest, Layout, Spec, Staging};
 use crate::container::Files;
 use crate::output::{self, Writer};
 use crate::{Error, Head, Manifest, Origin, Plan, Result, Runtime, Source, Statistics, Tool, card, mtp, planning};

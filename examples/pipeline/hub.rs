@@ -1,8 +1,6 @@
-//! Models on the Hugging Face hub, through the cache and the token that its own tools use.
+//! A client of the Hugging Face hub: ids, tokens, listings and reads.
 
-use std::collections::BTreeSet;
-use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
@@ -12,10 +10,7 @@ use serde::de::DeserializeOwned;
 use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 
-use crate::checkpoint::{self, FileDigest};
-use crate::error::{At, abridged};
-use crate::origin::is_notice;
-use crate::{Error, Result, Runtime, gguf};
+use crate::{Error, Result, checkpoint};
 
 const IN_URLS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 const MAX_ANSWER_BYTES: u64 = 64 << 20;
@@ -24,9 +19,9 @@ const MAX_PAGES: usize = 100;
 /// A model repository, as `ORG/NAME[@REVISION][:FILE.gguf]`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Repository {
-    id: String,
-    revision: String,
-    file: Option<String>,
+    pub(crate) id: String,
+    pub(crate) revision: String,
+    pub(crate) file: Option<String>,
 }
 
 /// Whether a name from the hub or the user stays inside the folder that it is joined to.
@@ -59,7 +54,7 @@ impl std::fmt::Display for Repository {
 }
 
 impl Repository {
-    fn error(&self, cause: impl ToString) -> Error {
+    pub(crate) fn error(&self, cause: impl ToString) -> Error {
         Error::file(self.to_string().as_ref(), cause)
     }
 }
@@ -88,7 +83,7 @@ impl HubFile {
         self.lfs.as_ref().map(|lfs| lfs.oid.as_str())
     }
 
-    fn blob(&self) -> &str {
+    pub(crate) fn blob(&self) -> &str {
         self.sha256().unwrap_or(&self.oid)
     }
 }
@@ -97,11 +92,11 @@ fn is_hash(text: &str) -> bool {
     text.len() >= 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-fn variable(name: &str) -> Option<String> {
+pub(crate) fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-fn home() -> PathBuf {
+pub(crate) fn home() -> PathBuf {
     let caches =
         || variable("XDG_CACHE_HOME").map_or(std::env::home_dir().unwrap_or_default().join(".cache"), Into::into);
     variable("HF_HOME").map_or_else(|| caches().join("huggingface"), Into::into)
@@ -117,10 +112,7 @@ pub struct Hub {
 impl Hub {
     /// A client of `HF_ENDPOINT`, or of huggingface.co, that sends no token.
     pub fn anonymous() -> Self {
-        #[allow(
-            deprecated,
-            reason = "ring lacks post-quantum key exchange, but the default provider takes minutes to build"
-        )]
+        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but the default takes minutes to build")]
         let tls = TlsConfig::builder()
             .provider(TlsProvider::Rustls)
             .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into())
@@ -138,7 +130,7 @@ impl Hub {
     /// The same with `HF_TOKEN`, or the token that `hf auth login` stored.
     pub fn signed_in() -> Self {
         let path = variable("HF_TOKEN_PATH").map_or_else(|| home().join("token"), Into::into);
-        let stored = || checkpoint::read_text(&path).ok().map(|token| token.trim().to_owned());
+        let stored = || checkpoint::files::read_text(&path).ok().map(|token| token.trim().to_owned());
         Self { token: variable("HF_TOKEN").or_else(stored).filter(|token| !token.is_empty()), ..Self::anonymous() }
     }
 
@@ -154,7 +146,7 @@ impl Hub {
             .call()
     }
 
-    fn failure(&self, repository: &Repository, error: ureq::Error) -> Error {
+    pub(crate) fn failure(&self, repository: &Repository, error: ureq::Error) -> Error {
         repository.error(match error {
             ureq::Error::StatusCode(code @ (401 | 403 | 404)) => {
                 format!(
@@ -173,7 +165,7 @@ impl Hub {
         parsed.map_err(|error| repository.error(format!("the hub's answer is malformed: {error}")))
     }
 
-    fn revision(&self, repository: &Repository) -> Result<Response<ureq::Body>, ureq::Error> {
+    pub(crate) fn revision(&self, repository: &Repository) -> Result<Response<ureq::Body>, ureq::Error> {
         let revision = utf8_percent_encode(&repository.revision, IN_URLS);
         self.get(&format!("{}/api/models/{}/revision/{revision}", self.endpoint, repository.id), 0)
     }
@@ -183,7 +175,7 @@ impl Hub {
         self.list_from(repository, self.revision(repository))
     }
 
-    fn list_from(
+    pub(crate) fn list_from(
         &self,
         repository: &Repository,
         revision: Result<Response<ureq::Body>, ureq::Error>,
@@ -229,134 +221,5 @@ impl Hub {
         let response = self.get(&url, from).map_err(|error| self.failure(repository, error))?;
         let skipped = response.status() == 206;
         Ok((response.into_body().into_reader().take(file.size.saturating_add(1)), skipped))
-    }
-
-    /// `source` itself if it is on disk or is no hub id, and otherwise what [`fetch`](Self::fetch) gives.
-    ///
-    /// # Errors
-    /// As `fetch`.
-    pub fn locate(source: &Path, runtime: &Runtime) -> Result<PathBuf> {
-        // A mistyped path should neither be sent to the hub nor be blamed on it.
-        let local = source.components().next().is_some_and(|first| Path::new(&first).exists());
-        let repository = source.to_str().and_then(|text| text.parse::<Repository>().ok()).filter(|repository| {
-            !local && ![".gguf", ".safetensors", ".json"].iter().any(|end| repository.id.to_lowercase().ends_with(end))
-        });
-        repository.map_or_else(|| Ok(source.to_owned()), |repository| Self::signed_in().fetch(&repository, runtime))
-    }
-
-    /// Brings a model into the hub's cache (`HF_HUB_CACHE`, or `hub` in `HF_HOME`) and returns its path there. An
-    /// interrupted download goes on where it stopped. With `HF_HUB_OFFLINE`, or if the hub cannot be reached, the
-    /// cache alone is used.
-    ///
-    /// # Errors
-    /// If there is no such model, it holds several GGUFs and none was named, or a download fails or is damaged.
-    pub fn fetch(&self, repository: &Repository, runtime: &Runtime) -> Result<PathBuf> {
-        let cache = variable("HF_HUB_CACHE").map_or_else(|| home().join("hub"), Into::into);
-        let folder = cache.join(format!("models--{}", repository.id.replace('/', "--")));
-        let (reference, snapshots) = (folder.join("refs").join(&repository.revision), folder.join("snapshots"));
-        let known = checkpoint::read_text(&reference).unwrap_or(repository.revision.clone());
-        let cached = Some(snapshots.join(known.trim()).join(repository.file.as_deref().unwrap_or("")))
-            .filter(|path| path.exists());
-        if variable("HF_HUB_OFFLINE").is_some_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()))
-        {
-            return cached.ok_or_else(|| repository.error("it is not in the cache, and HF_HUB_OFFLINE is set"));
-        }
-        let (commit, files) = match (self.revision(repository), cached) {
-            (Err(error), Some(cached)) if !matches!(error, ureq::Error::StatusCode(..500)) => {
-                runtime.note(format!("{}, so the cached copy is used", self.failure(repository, error)));
-                return Ok(cached);
-            }
-            (answer, _) => self.list_from(repository, answer)?,
-        };
-        let (snapshot, (model, wanted)) = (snapshots.join(&commit), choose(repository, &files)?);
-        for file in wanted.into_iter().filter(|file| !snapshot.join(&file.path).exists()) {
-            let (link, blob) = (snapshot.join(&file.path), Path::new("blobs").join(file.blob()));
-            self.download(repository, &commit, file, &folder.join(&blob), runtime)?;
-            let up: PathBuf = std::iter::repeat_n("..", 1 + Path::new(&file.path).components().count()).collect();
-            fs::create_dir_all(link.with_file_name("")).at(&link)?;
-            std::os::unix::fs::symlink(up.join(blob), &link)
-                .or_else(|e| if link.exists() { Ok(()) } else { Err(e) })
-                .at(&link)?;
-        }
-        if commit != repository.revision && commit != known.trim() {
-            fs::create_dir_all(reference.with_file_name("")).at(&reference)?;
-            checkpoint::write_atomically(&reference, |out| out.write_all(commit.as_bytes()))?;
-        }
-        Ok(snapshot.join(model))
-    }
-
-    fn download(
-        &self,
-        repository: &Repository,
-        commit: &str,
-        file: &HubFile,
-        blob: &Path,
-        runtime: &Runtime,
-    ) -> Result<()> {
-        if blob.exists() {
-            return Ok(());
-        }
-        let partial = blob.with_extension("partial");
-        fs::create_dir_all(blob.with_file_name("")).at(blob)?;
-        let mut out = File::options().create(true).append(true).open(&partial).at(&partial)?;
-        out.lock().at(&partial)?;
-        if blob.exists() {
-            return Ok(());
-        }
-        let have = out.metadata().at(&partial)?.len();
-        if have < file.size {
-            let (mut body, skipped) = self.read(repository, commit, file, have)?;
-            out.set_len(if skipped { have } else { 0 }).at(&partial)?;
-            runtime.progress.stage(&format!("downloading {}", file.path), file.size - if skipped { have } else { 0 });
-            let mut buffer = vec![0; 1 << 20];
-            let broken = |error| repository.error(format!("{}: {error}; run again to go on", file.path));
-            while let read @ 1.. = body.read(&mut buffer).map_err(broken)? {
-                out.write_all(&buffer[..read]).at(&partial)?;
-                runtime.progress.advance(read as u64);
-            }
-        }
-        let found = FileDigest::of(&partial)?;
-        if found.bytes != file.size || file.sha256().is_some_and(|sha256| sha256 != found.sha256) {
-            fs::remove_file(&partial).at(&partial)?;
-            return Err(
-                repository.error(format!("{} arrived with another size or SHA-256 than the hub lists", file.path))
-            );
-        }
-        fs::rename(&partial, blob).at(blob)
-    }
-}
-
-/// The model's path within the repository, and the files that it needs.
-fn choose<'a>(repository: &Repository, files: &'a [HubFile]) -> Result<(&'a str, Vec<&'a HubFile>)> {
-    let describes = |file: &&HubFile| file.path == "README.md" || is_notice(&file.path);
-    if repository.file.is_none() && files.iter().any(|file| file.path == "config.json") {
-        let of_model = |file: &&HubFile| !file.path.contains('/') && checkpoint::is_model_file(&file.path);
-        let wanted: Vec<_> = files.iter().filter(|file| of_model(file) || describes(file)).collect();
-        if wanted.iter().any(|file| file.path.ends_with(".safetensors")) {
-            return Ok(("", wanted));
-        }
-    }
-    let named = |file: &&HubFile| {
-        repository.file.as_ref().is_none_or(|name| gguf::set_name(name) == gguf::set_name(&file.path))
-    };
-    let shards: Vec<_> =
-        files.iter().filter(|file| file.path.to_lowercase().ends_with(".gguf")).filter(named).collect();
-    let sets: BTreeSet<_> = shards.iter().map(|file| gguf::set_name(&file.path)).collect();
-    match sets.len() {
-        0 => Err(repository.error(
-            repository
-                .file
-                .as_ref()
-                .map_or("it holds no safetensors or GGUF model".into(), |name| format!("it holds no GGUF {name:?}")),
-        )),
-        1 => Ok((&shards[0].path, files.iter().filter(describes).chain(shards).collect())),
-        _ => {
-            let names: Vec<_> = sets.iter().map(|set| format!("{set}.gguf")).collect();
-            Err(repository.error(format!(
-                "name one of its GGUFs, as in {}:FILE.gguf: {}",
-                repository.id,
-                abridged(&names)
-            )))
-        }
     }
 }

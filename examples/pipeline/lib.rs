@@ -22,6 +22,8 @@ mod container;
 mod convert;
 mod corpus;
 mod costs;
+#[cfg(feature = "hub")]
+mod download;
 mod drafts;
 mod error;
 mod footprint;

@@ -7,7 +7,8 @@ use std::sync::OnceLock;
 use serde::{Deserialize, Serialize};
 
 use crate::affine::{Fit, FitStatistics};
-use crate::checkpoint::{self, FileDigest, MANIFEST_FILE, Staging};
+use crate::checkpoint::audit::MANIFEST_FILE;
+use crate::checkpoint::{self, FileDigest, Staging};
 
 use crate::plan::parse_versioned;
 use crate::{Error, FrontierPoint, Licence, Measured, Method, Origin, Plan, PlanReport, Result, Tuning, card};
@@ -92,8 +93,8 @@ impl Manifest {
     /// If there is none, it is malformed or has another version, or it claims to be quality qualified.
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join(MANIFEST_FILE);
-        let manifest = Self::parse(&path, &checkpoint::read_text(&path)?)?;
-        checkpoint::listed_files(folder).map(|_| manifest).map_err(Into::into)
+        let manifest = Self::parse(&path, &checkpoint::files::read_text(&path)?)?;
+        checkpoint::audit::listed_files(folder).map(|_| manifest).map_err(Into::into)
     }
 
     pub(crate) fn parse(path: &Path, text: &str) -> Result<Self> {

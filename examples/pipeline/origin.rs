@@ -63,7 +63,8 @@ impl Origin {
         let noted = || {
             let (folder, name) = (files.first()?.parent()?, files.first()?.file_name()?.display());
             let note =
-                checkpoint::read_text(&folder.join(format!(".cache/huggingface/download/{name}.metadata"))).ok()?;
+                checkpoint::files::read_text(&folder.join(format!(".cache/huggingface/download/{name}.metadata")))
+                    .ok()?;
             note.lines()
                 .next()
                 .filter(|line| line.len() == 40 && line.bytes().all(|b| b.is_ascii_hexdigit()))
@@ -126,7 +127,7 @@ impl Licence {
         for entry in folder.map(|folder| folder.read_dir().at(folder)).transpose()?.into_iter().flatten().flatten() {
             let (name, path) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
             if is_notice(&name) && path.is_file() {
-                notices.insert(name, checkpoint::read_small(&path)?);
+                notices.insert(name, checkpoint::files::read_small(&path)?);
             } else if name.eq_ignore_ascii_case("README.md") && stated[0].is_none() {
                 match stated_in_card(&path) {
                     Ok(found) => stated = found,
@@ -140,7 +141,7 @@ impl Licence {
 }
 
 fn stated_in_card(path: &Path) -> Result<[Option<String>; 3]> {
-    let text = checkpoint::read_text(path)?;
+    let text = checkpoint::files::read_text(path)?;
     let yaml = split_front_matter(&text).map_or("", |(yaml, _)| yaml);
     if yaml.len() > MAX_FRONT_MATTER_BYTES {
         return Err(crate::Error::file(path, "its front matter passes the limit of 1 MiB"));

@@ -32,11 +32,7 @@ pub(crate) fn specs(model: &Model, plan: &Plan, head: bool) -> Vec<Spec> {
             specs.push(Spec::new(&tensor.name, if tensor.keep_f32 { checkpoint::Dtype::F32 } else { float }, &shape));
             continue;
         };
-        let wide = |columns: usize| [&shape[..shape.len() - 1], &[columns]].concat();
-        specs.push(Spec::new(&tensor.name, checkpoint::Dtype::U32, &wide(format.words(tensor.columns()))));
-        specs.extend(["scales", "biases"].map(|part| {
-            Spec::new(format!("{}.{part}", tensor.module()), float, &wide(tensor.columns() / format.group()))
-        }));
+        specs.extend(Spec::packed(tensor.module(), &shape, format.bits(), format.group(), float));
     }
     specs
 }
@@ -72,7 +68,7 @@ pub(crate) fn config(source: &Source, plan: &Plan, stop_tokens: &[u64]) -> Resul
     let mut config = arch::mlx_config(&source.config, source.model())?;
     let modules =
         source.model().trunk().filter_map(|t| plan.format(t).map(|format| (t.module(), format.bits(), format.group())));
-    arch::set_quantization(&mut config, &modules.collect::<Vec<_>>());
+    arch::set_quantization(&mut config, &modules.collect::<Vec<_>>())?;
     declare_head(&mut config, source, plan)?;
     if !stop_tokens.is_empty() {
         config["eos_token_id"] = stop_tokens.into();
@@ -113,21 +109,9 @@ pub(crate) struct Writer<'a> {
 }
 
 impl Writer<'_> {
-    fn encode(&self, tensor: &Tensor, values: &[f32]) -> Result<Vec<u16>> {
-        self.plan.dtype.encode(values).map_err(|error| rounding_error(self.source, tensor, &error))
-    }
-
     pub fn write_packed(&self, tensor: &Tensor, first_row: usize, packed: &Packed) -> Result<()> {
-        let (start, format) = (first_row * tensor.columns(), packed.format());
-        self.shards.write(&tensor.name, format.words(start), packed.words())?;
-        for (part, values) in [("scales", packed.scales()), ("biases", packed.biases())] {
-            self.shards.write(
-                &format!("{}.{part}", tensor.module()),
-                start / format.group(),
-                &self.encode(tensor, values)?,
-            )?;
-        }
-        self.runtime.progress.advance((packed.scales().len() * format.group()) as u64);
+        self.shards.write_packed(tensor.module(), first_row, packed.words(), packed.scales(), packed.biases())?;
+        self.runtime.progress.advance((packed.scales().len() * packed.format().group()) as u64);
         Ok(())
     }
 
@@ -137,7 +121,14 @@ impl Writer<'_> {
         }
         match (first_row * tensor.columns(), tensor.keep_f32) {
             (start, true) => self.shards.write(&tensor.name, start, &values)?,
-            (start, false) => self.shards.write(&tensor.name, start, &self.encode(tensor, &values)?)?,
+            (start, false) => {
+                let encoded = self.plan.dtype.encode(&values);
+                self.shards.write(
+                    &tensor.name,
+                    start,
+                    &encoded.map_err(|e| rounding_error(self.source, tensor, &e))?,
+                )?;
+            }
         }
         self.runtime.progress.advance(values.len() as u64);
         Ok(())

@@ -53,7 +53,7 @@ pub(crate) fn each_named<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(
 
 /// Reads a JSON file of ours, after checking its version.
 pub(crate) fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    parse_versioned(path, &checkpoint::read_text(path)?)
+    parse_versioned(path, &checkpoint::files::read_text(path)?)
 }
 
 pub(crate) fn parse_versioned<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
@@ -61,14 +61,14 @@ pub(crate) fn parse_versioned<T: DeserializeOwned>(path: &Path, text: &str) -> R
     struct Versioned {
         version: u32,
     }
-    match checkpoint::parse_json::<Versioned>(path, text)?.version {
-        VERSION => Ok(checkpoint::parse_json(path, text)?),
+    match checkpoint::files::parse_json::<Versioned>(path, text)?.version {
+        VERSION => Ok(checkpoint::files::parse_json(path, text)?),
         other => Err(Error::file(path, format!("it has version {other}, and this release reads version {VERSION}"))),
     }
 }
 
 pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
-    Ok(checkpoint::write_atomically(path, |out| writeln!(out, "{:#}", serde_json::json!(value)))?)
+    Ok(checkpoint::files::write_atomically(path, |out| writeln!(out, "{:#}", serde_json::json!(value)))?)
 }
 
 impl Plan {

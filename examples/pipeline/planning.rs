@@ -144,6 +144,11 @@ pub(crate) fn prepare(source: &Source, recipe: &Recipe, runtime: &Runtime) -> Re
         _ => Unit::RoleWeighted,
     };
     let planner = Planner::new(model, &CostTable::blank(model, unit), recipe)?;
+    if let Some(policy) = &recipe.policy {
+        for idle in policy.constrain(&mut unconstrained(model, &CostTable::blank(model, unit))?)? {
+            runtime.note(format!("{idle} applies to no tensor of this model"));
+        }
+    }
     let smallest = layout(model, &planner.choose()?.0).file_bytes();
     let largest = 2 * model.tensors().iter().map(|tensor| tensor.values() as u64).sum::<u64>();
     let asked = match recipe.target {
@@ -208,12 +213,7 @@ impl<'a> Planner<'a> {
     }
 
     fn to_plan(&self, solution: &Solution) -> Result<Plan> {
-        let formats = self
-            .problem
-            .items()
-            .iter()
-            .zip(&solution.picks)
-            .map(|(item, &pick)| (item.name.clone(), format_of(&item.choices[pick])));
+        let formats = self.problem.chosen(solution).map(|(item, choice)| (item.name.clone(), format_of(choice)));
         Plan::new(self.recipe.dtype(), formats.collect()).with_head(self.model, self.recipe.mtp_bits)
     }
 

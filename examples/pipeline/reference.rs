@@ -41,13 +41,13 @@ impl Identity {
 /// Refuses early a path that cannot be written, or that holds something else.
 pub(crate) fn check_target(path: &Path) -> Result<()> {
     let is_reference = || Reader::open(path).is_ok_and(|reader| reader.metadata(KEY).is_some());
-    Ok(checkpoint::check_replaceable(path, "a saved reference", is_reference)?)
+    Ok(checkpoint::files::check_replaceable(path, "a saved reference", is_reference)?)
 }
 
 /// Saves the states in the tape's slot 0.
 pub(crate) fn save(path: &Path, identity: &Identity, hidden: usize, batches: &[Batch], tape: &Tape) -> Result<()> {
     let spec = Spec::new(STATES, Dtype::F32, &[batches.last().map_or(0, |batch| batch.span().end), hidden]);
-    Ok(checkpoint::write_atomically(path, |out| {
+    Ok(checkpoint::files::write_atomically(path, |out| {
         out.write_all(&Layout::lone_header(vec![spec], (KEY, &serde_json::json!(identity).to_string())))?;
         (0..batches.len()).try_for_each(|index| {
             let states = tape.get((0, index)).map_err(std::io::Error::other)?;
@@ -59,7 +59,7 @@ pub(crate) fn save(path: &Path, identity: &Identity, hidden: usize, batches: &[B
 /// Loads saved states into the tape's slot 0.
 pub(crate) fn load(path: &Path, identity: &Identity, hidden: usize, batches: &[Batch], tape: &Tape) -> Result<()> {
     let reader = Reader::open(path)?;
-    let saved: Identity = checkpoint::parse_json(
+    let saved: Identity = checkpoint::files::parse_json(
         path,
         reader.metadata(KEY).ok_or_else(|| Error::file(path, "this is not a saved reference"))?,
     )?;

@@ -137,8 +137,9 @@ pub fn score(
     let report = |(index, scores)| describe(&candidates[index], scores, acceptance(index + 1)?, options.gates);
     let reports: Vec<CandidateReport> = scores.iter().enumerate().map(report).collect::<Result<_>>()?;
     let pairs = (0..scores.len()).flat_map(|first| (first + 1..scores.len()).map(move |second| [first, second]));
-    let pairs =
-        pairs.map(|candidates @ [a, b]| Ok(Pair { candidates, kl_difference: scores[a].kl_difference(&scores[b])? }));
+    let pairs = pairs.map(|candidates @ [a, b]| {
+        Ok(Pair { candidates, kl_difference: scores[a].kl_difference(&scores[b], |_| true)? })
+    });
     let rivals: Option<Vec<_>> =
         reports.iter().zip(&scores).map(|(report, scores)| Some((report.bytes, scores.calibration_kl()?))).collect();
     Ok(ScoreReport {
@@ -246,7 +247,7 @@ pub(crate) fn compare(
                 let logits = |slot: usize| bands[slot].logits(states[slot].slice_axis(Axis(0), rows.clone().into()));
                 let reference = logits(0);
                 (1..).zip(comparisons).try_for_each(|(slot, comparison)| {
-                    let result = comparison.add(reference.view(), logits(slot).view());
+                    let result = comparison.add_band(reference.view(), logits(slot).view());
                     let at_fault = if matches!(result, Err(metrics::Error::NotFinite("reference"))) { 0 } else { slot };
                     result.at(models[at_fault].path())
                 })

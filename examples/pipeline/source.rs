@@ -56,7 +56,7 @@ pub(crate) fn open_container(path: &Path) -> Result<(PathBuf, Container, Value)>
             Path::new(".").join(path).with_file_name("")
         };
         let reader = Reader::open(&folder)?;
-        let config: serde_json::Map<_, _> = checkpoint::read_json(&folder.join("config.json"))?;
+        let config: serde_json::Map<_, _> = checkpoint::files::read_json(&folder.join("config.json"))?;
         let config = Value::from(config);
         return Ok((folder, Container::safetensors(reader, &config)?, config));
     }

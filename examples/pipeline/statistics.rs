@@ -211,7 +211,7 @@ impl Statistics {
         let metadata = Metadata::from(metadata.map(|(key, value)| (key.to_owned(), value)));
         let shape = |array: &Array| array.shape()[usize::from(array.nrows() == 1)..].to_vec();
         let table: Vec<_> = self.arrays.iter().map(|(name, array)| (name.clone(), shape(array), Kind::F32)).collect();
-        Ok(checkpoint::write_atomically(path, |out| {
+        Ok(checkpoint::files::write_atomically(path, |out| {
             let mut writer = gguf::Writer::new(out, &metadata, &table)?;
             self.arrays.values().try_for_each(|array| writer.write_f32(&array.iter().copied().collect::<Vec<_>>()))?;
             writer.finish().map(drop)

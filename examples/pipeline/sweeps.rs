@@ -123,7 +123,7 @@ impl Sweeps {
     fn take(&mut self, step: Step, source: &Source, corpus: &Corpus, backward: bool, runtime: &Runtime) -> Result<()> {
         let model = source.model();
         let moments = Moments(model, model.tensors().iter().map(|_| Mutex::default()).collect());
-        let runner = Runner::new(source).observed_by(&moments);
+        let runner = Runner::new(source).approximate().observed_by(&moments);
         let pass_on = |sweeps: &Self, block, index, states: Matrix| {
             if backward {
                 sweeps.states.put((block, index), states.clone(), Precision::Half)?;

@@ -43,7 +43,7 @@ pub(crate) fn is_built_in_suite(path: &Path) -> bool {
 /// # Errors
 /// If the file cannot be read or is malformed.
 pub fn load_suite(path: &Path) -> Result<Suite> {
-    Suite::parse(&if is_built_in_suite(path) { BUILT_IN_SUITE.to_owned() } else { checkpoint::read_text(path)? })
+    Suite::parse(&if is_built_in_suite(path) { BUILT_IN_SUITE.to_owned() } else { checkpoint::files::read_text(path)? })
         .at(path)
 }
 
@@ -74,7 +74,7 @@ impl Trial {
             return Err(Error::Refused("scoring needs at least one window of two tokens".into()));
         }
         let needed = windows.saturating_mul(length);
-        let tokens = text.encode_start(&checkpoint::read_text(path)?, needed)?;
+        let tokens = text.encode_start(&checkpoint::files::read_text(path)?, needed)?;
         if tokens.len() < needed {
             return Err(Error::file(
                 path,

@@ -5,7 +5,8 @@ use std::path::Path;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::checkpoint::{self, MANIFEST_FILE, Reader};
+use crate::checkpoint::audit::MANIFEST_FILE;
+use crate::checkpoint::{self, Reader};
 use crate::companions::Companions;
 use crate::container::Container;
 use crate::error::At;
@@ -40,15 +41,16 @@ pub fn verify(folder: &Path, runtime: &Runtime) -> Result<Verification> {
     if folder.join(MANIFEST_FILE).exists() {
         runtime.progress.stage("hashing", 1);
         let problems =
-            Manifest::read(folder).and_then(|manifest| Ok(checkpoint::check_files(folder, &manifest.files)?));
+            Manifest::read(folder).and_then(|manifest| Ok(checkpoint::audit::check_files(folder, &manifest.files)?));
         found.check("sizes and hashes against the manifest", problems);
     } else if crate::card::existing(folder).is_ok_and(|card| card.contains(MANIFEST_FILE)) {
         found.problems.push(format!("{MANIFEST_FILE}: the model card names it, but it is missing"));
     } else {
         found.skipped.push(format!("hashes: there is no {MANIFEST_FILE}"));
     }
-    let opened = Reader::open(folder)
-        .and_then(|reader| Ok((reader, checkpoint::read_json::<serde_json::Map<_, _>>(&folder.join("config.json"))?)));
+    let opened = Reader::open(folder).and_then(|reader| {
+        Ok((reader, checkpoint::files::read_json::<serde_json::Map<_, _>>(&folder.join("config.json"))?))
+    });
     let (reader, config) = match opened {
         Ok((reader, config)) => (reader, Value::from(config)),
         Err(error) => {
@@ -57,7 +59,7 @@ pub fn verify(folder: &Path, runtime: &Runtime) -> Result<Verification> {
             return Ok(found);
         }
     };
-    found.check("the index against the shards", checkpoint::check_index(folder, &reader).map_err(Into::into));
+    found.check("the index against the shards", checkpoint::audit::check_index(folder, &reader).map_err(Into::into));
     found.check("the MTP head", head_problems(&reader));
     if config["quantization"].get("mode").is_some_and(|mode| mode != "affine") {
         found.skipped.push("the config against the tensors: the quantization is not affine".into());
@@ -96,12 +98,12 @@ fn config_problems(folder: &Path, config: &Value, reader: &Reader) -> Vec<String
 pub(crate) fn head_problems(reader: &Reader) -> Result<Vec<String>> {
     let beside = |name: &str| reader.path_of("").with_file_name(name);
     let index = beside(checkpoint::INDEX_FILE);
-    let index = index.exists().then(|| checkpoint::read_json(&index)).transpose()?;
+    let index = index.exists().then(|| checkpoint::files::read_json(&index)).transpose()?;
     let file = |name| reader.path_of(name).file_name().and_then(|file| file.to_str()).unwrap_or_default();
     let entries = reader.entries().iter();
     let stored: Vec<_> =
         entries.map(|(name, entry)| mtp::Stored { name, shape: &entry.shape, file: file(name) }).collect();
-    Ok(mtp::check(&checkpoint::read_json(&beside("config.json"))?, &index.unwrap_or_default(), &stored))
+    Ok(mtp::check(&checkpoint::files::read_json(&beside("config.json"))?, &index.unwrap_or_default(), &stored))
 }
 
 /// Compares a published repository's sizes and hashes with the manifest in `folder`, or without one, with the manifest
@@ -143,7 +145,8 @@ pub fn verify_remote(repository: &crate::Repository, folder: Option<&Path>) -> R
             .sha256),
     };
     let sizes = files.iter().map(|(&name, file)| (name.to_owned(), file.size)).collect();
-    let problems = checkpoint::compare_files(&listed, &sizes, |names| names.iter().map(sha256).collect::<Result<_>>())?;
+    let problems =
+        checkpoint::audit::compare_files(&listed, &sizes, |names| names.iter().map(sha256).collect::<Result<_>>())?;
     Ok(Verification {
         checked: vec![format!("sizes and hashes of {} files at commit {commit}", listed.len())],
         skipped: Vec::new(),

@@ -9,7 +9,7 @@ use crate::feedback::{Feedback, importance_order};
 use crate::search::{BAND, Band};
 use crate::{Dtype, Error, Format, Packed};
 
-/// How hard a [`Compensator`] works.
+/// How hard a [`Compensator`] works. The default is 24 grids, one sweep, and gains restored up to 3 bits.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Effort {
     /// How many scales and biases each group tries. Each is judged by rounding the whole group with feedback.

@@ -30,9 +30,9 @@ impl TryFrom<Unchecked> for Format {
 }
 
 impl Format {
-    /// The bit widths.
+    /// The bit widths: 2, 3, 4, 5, 6 and 8.
     pub const BITS: [usize; 6] = [2, 3, 4, 5, 6, 8];
-    /// The group sizes.
+    /// The group sizes: 32, 64 and 128.
     pub const GROUPS: [usize; 3] = [32, 64, 128];
 
     /// The format of `bits` bits per code and `group` weights per scale and bias.
@@ -70,7 +70,7 @@ impl Format {
         weights / 32 * self.bits()
     }
 
-    /// The bytes that `weights` weights take, scales and biases included.
+    /// The bytes that `weights` weights take, scales and biases included. They must be whole groups.
     pub fn bytes(self, weights: usize) -> u64 {
         4 * (self.words(weights) + weights / self.group()) as u64
     }
@@ -97,7 +97,7 @@ impl fmt::Display for Format {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Dtype {
-    /// bfloat16: the range of f32, and 8 significant bits.
+    /// bfloat16, the default: the range of f32, and 8 significant bits.
     #[default]
     Bf16,
     /// float16: 11 significant bits, and nothing above 65504.

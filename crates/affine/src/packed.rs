@@ -75,7 +75,8 @@ impl Packed {
         &self.biases
     }
 
-    /// The weights that the rows stand for.
+    /// The weights that the rows stand for, computed in f32 as `mx.dequantize` does with f32 scales and biases. With
+    /// 16-bit ones, MLX rounds the product and then the sum.
     pub fn decode(&self) -> Array2<f32> {
         let mut out = Array2::zeros((self.scales.len() * self.format.group() / self.columns, self.columns));
         self.decode_into(out.as_slice_mut().expect("a new array is contiguous"));

@@ -1,27 +1,12 @@
-//! Picks one choice per item, seeking the least total error within a byte budget.
-//!
-//! A [`Problem`] holds the items and any floors, pins, orderings and ties, added one by one or from a [`Policy`].
-//!
-//! ```
-//! use quantloom_alloc::{Budget, Choice, Item, Problem, Solver};
-//! let item = |name: &str, weight: f64| {
-//!     let choice = |bits| Choice::new(bits, 64, 10 * bits as u64, weight / 4f64.powi(bits as i32));
-//!     Item { name: name.into(), role: "mlp".into(), layer: None, choices: vec![choice(2), choice(4)] }
-//! };
-//! let mut problem = Problem::new(vec![item("up", 9.0), item("down", 1.0)])?;
-//! assert_eq!(problem.solve(Budget::bytes(60), Solver::Exact)?.picks, [1, 0]);
-//! problem.order(1, 0, "down is at least up");
-//! assert_eq!(problem.solve(Budget::bytes(60), Solver::Exact)?.picks, [0, 1]);
-//! assert!(problem.solve(Budget::bytes(39), Solver::Exact).is_err());
-//! # Ok::<(), quantloom_alloc::Error>(())
-//! ```
+#![doc = include_str!("../README.md")]
+
 mod bundle;
 mod knapsack;
 mod policy;
 mod problem;
 
 pub use policy::Policy;
-pub use problem::{Budget, Choice, FLOAT_BITS, Item, Problem, Solution, Solver};
+pub use problem::{Budget, Choice, FLOAT_BITS, Item, Pinned, Problem, Solution, Solver};
 
 /// Why a problem could not be stated or solved.
 #[derive(Debug, thiserror::Error)]

@@ -10,11 +10,14 @@ const MAX_BYTES: usize = 1 << 20;
 
 /// Constraints stated in TOML by role, name pattern and layer range.
 ///
+/// An item is selected if it meets each of `roles`, `names` and `layers` that is given, so with none, all are. Roles
+/// are compared with [`Item::role`], and names are shell patterns (`*`, `?`, `[0-3]`, `{a,b}`) on [`Item::name`].
+///
 /// ```
 /// let policy = quantloom_alloc::Policy::parse("mine", r#"
 ///     version = 1
 ///
-///     [[rule]]                    # a later pin replaces an earlier one; floors add up
+///     [[rule]]                    # a later pin replaces an earlier one; the highest floor holds
 ///     roles = ["expert_down"]
 ///     layers = [-2, -1]           # first and last, counted from the end if negative
 ///     min_bits = 4
@@ -48,13 +51,27 @@ pub struct Policy {
     tie: Vec<Selector>,
 }
 
+/// The first layer and the last. Read as a tuple, a longer list would lose its other entries unseen.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "Vec<i64>")]
+struct Layers(i64, i64);
+
+impl TryFrom<Vec<i64>> for Layers {
+    type Error = &'static str;
+
+    fn try_from(list: Vec<i64>) -> Result<Self, Self::Error> {
+        let [first, last] = list.try_into().map_err(|_| "layers must be two numbers: the first and the last")?;
+        Ok(Self(first, last))
+    }
+}
+
 /// Each field that is given must match.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Selector {
     roles: Option<Vec<String>>,
     names: Option<Vec<String>>,
-    layers: Option<(i64, i64)>,
+    layers: Option<Layers>,
 }
 
 /// serde cannot both flatten a [`Selector`] and refuse misspelt fields.
@@ -63,7 +80,7 @@ struct Selector {
 struct Rule {
     roles: Option<Vec<String>>,
     names: Option<Vec<String>>,
-    layers: Option<(i64, i64)>,
+    layers: Option<Layers>,
     bits: Option<usize>,
     group: Option<usize>,
     min_bits: Option<usize>,
@@ -117,11 +134,12 @@ impl Policy {
         self.rule.iter().map(|rule| (rule.bits, rule.group))
     }
 
-    /// Adds the policy's constraints to `problem`.
+    /// Adds the policy's constraints to `problem`, and returns the names of those that found nothing to apply to. That
+    /// is no error, since one policy can serve models with and without some role.
     ///
     /// # Errors
     /// [`Error::Policy`] if a name pattern is malformed or matches no item, or a layer range holds no layer.
-    pub fn constrain(&self, problem: &mut Problem) -> Result<(), Error> {
+    pub fn constrain(&self, problem: &mut Problem) -> Result<Vec<String>, Error> {
         self.apply(problem, false)
     }
 
@@ -129,22 +147,25 @@ impl Policy {
     ///
     /// # Errors
     /// As `constrain`.
-    pub fn constrain_unpinned(&self, problem: &mut Problem) -> Result<(), Error> {
+    pub fn constrain_unpinned(&self, problem: &mut Problem) -> Result<Vec<String>, Error> {
         self.apply(problem, true)
     }
 
-    fn apply(&self, problem: &mut Problem, yielding: bool) -> Result<(), Error> {
+    fn apply(&self, problem: &mut Problem, yielding: bool) -> Result<Vec<String>, Error> {
+        let mut idle = Vec::new();
         let pinned: Vec<_> = (0..problem.items().len()).map(|item| problem.pinned(item)).collect();
         let select = |problem: &Problem, selector: &Selector, reason: &str| {
             let mut items =
                 selector.select(problem.items()).map_err(|cause| Error::Policy(format!("{reason}: {cause}")))?;
-            items.retain(|&item| !(yielding && pinned[item].0));
+            items.retain(|&item| !(yielding && pinned[item].bits));
             Ok::<_, Error>(items)
         };
         for (number, rule) in (1..).zip(&self.rule) {
             let reason = format!("policy {}, rule {number}", self.name);
             let selector = Selector { roles: rule.roles.clone(), names: rule.names.clone(), layers: rule.layers };
-            for item in select(problem, &selector, &reason)? {
+            let items = select(problem, &selector, &reason)?;
+            idle.extend(items.is_empty().then(|| reason.clone()));
+            for item in items {
                 rule.min_bits.inspect(|&bits| problem.floor(item, bits, &reason));
                 rule.bits.inspect(|&bits| problem.pin_bits(item, bits, &reason));
                 rule.group.inspect(|&group| problem.pin_group(item, group, &reason));
@@ -152,22 +173,24 @@ impl Policy {
         }
         for (number, Order { higher, lower }) in (1..).zip(&self.order) {
             let reason = format!("policy {}, order {number}", self.name);
-            let lower = by_layer(problem, select(problem, lower, &reason)?);
+            let (lower, links) = (by_layer(problem, select(problem, lower, &reason)?), problem.links.len());
             for high in select(problem, higher, &reason)? {
                 for &low in lower.get(&problem.items()[high].layer).into_iter().flatten() {
                     problem.order(high, low, &reason);
                 }
             }
+            idle.extend((problem.links.len() == links).then_some(reason));
         }
         for (number, selector) in (1..).zip(&self.tie) {
             let reason = format!("policy {}, tie {number}", self.name);
-            let mut tied = select(problem, selector, &reason)?;
-            tied.retain(|&item| !(yielding && pinned[item].1));
+            let (mut tied, links) = (select(problem, selector, &reason)?, problem.links.len());
+            tied.retain(|&item| !(yielding && pinned[item].group));
             for pair in by_layer(problem, tied).values().flat_map(|items| items.windows(2)) {
                 problem.tie(pair[0], pair[1], &reason);
             }
+            idle.extend((problem.links.len() == links).then_some(reason));
         }
-        Ok(())
+        Ok(idle)
     }
 }
 
@@ -188,7 +211,7 @@ impl Selector {
         let matchers: Vec<GlobMatcher> = self.names.iter().flatten().map(matcher).collect::<Result<_, _>>()?;
         let count = items.iter().filter_map(|item| item.layer).max().map_or(0, |last| last as i64 + 1);
         let from_start = |layer: i64| if layer < 0 { layer + count } else { layer };
-        let layers = self.layers.map(|(first, last)| from_start(first).max(0)..=from_start(last).min(count - 1));
+        let layers = self.layers.map(|Layers(first, last)| from_start(first).max(0)..=from_start(last).min(count - 1));
         if layers.as_ref().is_some_and(|range| range.is_empty()) {
             return Err(format!("the layer range holds none of the {count} layers"));
         }

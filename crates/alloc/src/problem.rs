@@ -4,7 +4,7 @@ use crate::Error;
 use crate::bundle::{Bundle, bundles};
 use crate::knapsack::{self, Point};
 
-/// The [`Choice::bits`] of a tensor left in float.
+/// The [`Choice::bits`] of a tensor left in float. Its group is 0.
 pub const FLOAT_BITS: usize = 16;
 
 /// One way to store an item.
@@ -63,7 +63,7 @@ impl Budget {
 pub enum Solver {
     /// Always takes the step that removes the most error per byte.
     Greedy,
-    /// Finds the optimum. If that would take more than a fixed amount of work, [`Solution::gap`] is above zero.
+    /// The default. Finds the optimum. If that would take more than a fixed amount of work, [`Solution::gap`] is above zero.
     #[default]
     Exact,
 }
@@ -84,10 +84,19 @@ pub struct Solution {
 }
 
 impl Solution {
-    /// The share of the error that a better plan could still remove, at most.
+    /// The share of the error that a better plan could still remove, at most. It assumes no negative errors.
     pub fn gap(&self) -> f64 {
         if self.error == 0.0 { 0.0 } else { ((self.error - self.bound) / self.error.abs()).max(0.0) }
     }
+}
+
+/// The result of [`Problem::pinned`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pinned {
+    /// Whether the bits are.
+    pub bits: bool,
+    /// Whether the group is.
+    pub group: bool,
 }
 
 /// A tie between two items, or an ordering with the higher first.
@@ -145,7 +154,17 @@ impl Problem {
         &self.items
     }
 
-    /// Gives `item` at least `bits` bits. The highest floor holds.
+    /// The index of the item of this name.
+    pub fn index_of(&self, name: &str) -> Option<usize> {
+        self.items.iter().position(|item| item.name == name)
+    }
+
+    /// Each item with the choice that a solution of this problem gives it.
+    pub fn chosen<'a>(&'a self, solution: &'a Solution) -> impl Iterator<Item = (&'a Item, &'a Choice)> {
+        self.items.iter().zip(&solution.picks).map(|(item, &pick)| (item, &item.choices[pick]))
+    }
+
+    /// Gives `item` at least `bits` bits, unless it has only one choice. The highest floor holds.
     pub fn floor(&mut self, item: usize, bits: usize, reason: &str) {
         if self.limits[item].floor.as_ref().is_none_or(|(floor, _)| bits > *floor) {
             self.limits[item].floor = Some((bits, reason.to_owned()));
@@ -157,14 +176,14 @@ impl Problem {
         self.limits[item].bits = Some((bits, reason.to_owned()));
     }
 
-    /// Gives `item` this group, or the largest smaller one that it has. The last pin holds.
+    /// Gives `item` this group, or else its largest smaller one, or else its smallest. The last pin holds.
     pub fn pin_group(&mut self, item: usize, group: usize, reason: &str) {
         self.limits[item].group = Some((group, reason.to_owned()));
     }
 
-    /// Whether the item's bits, and its group, are pinned.
-    pub fn pinned(&self, item: usize) -> (bool, bool) {
-        (self.limits[item].bits.is_some(), self.limits[item].group.is_some())
+    /// What is pinned for the item.
+    pub fn pinned(&self, item: usize) -> Pinned {
+        Pinned { bits: self.limits[item].bits.is_some(), group: self.limits[item].group.is_some() }
     }
 
     /// Gives `higher` at least the bits of `lower`.
@@ -216,6 +235,9 @@ impl Problem {
     }
 
     /// For each item, the reason of a constraint on it that `picks` would break.
+    ///
+    /// # Panics
+    /// Unless `picks` holds one of each item's choices.
     pub fn violations(&self, picks: &[usize]) -> Vec<Option<&str>> {
         let chosen = |item: usize| &self.items[item].choices[picks[item]];
         let mut reasons: Vec<_> = (0..self.items.len()).map(|item| self.objection(item, chosen(item))).collect();
@@ -274,6 +296,7 @@ impl Problem {
     }
 
     /// Bytes and error of optimal plans, from the smallest to the best: the lower convex hull of all allowed plans.
+    /// [`solve`](Self::solve) at one of those sizes gives the plan.
     ///
     /// # Errors
     /// [`Error::Item`] if the constraints contradict each other.

@@ -100,6 +100,7 @@ fn faults_in_a_policy_are_named() {
         ("[[rule]]\nrole = ['up']\nbits = 4", "unknown field `role`"),
         ("[[rule]]\nroles = ['up']", "rule 1 sets none"),
         ("[[rule]]\nnames = ['*.dwon']\nbits = 4", "matches no tensor"),
+        ("[[rule]]\nlayers = [0, 1, 2]\nbits = 4", "the first and the last"),
         ("[[rule]]\nlayers = [5, 9]\nbits = 4", "none of the 3 layers"),
         (
             "[[rule]]\nbits = 2\n[[rule]]\nroles = ['up']\nmin_bits = 4",

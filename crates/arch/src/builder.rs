@@ -75,6 +75,11 @@ impl<'a> Builder<'a> {
         Ok(Self { config, model, norm_form: Form::Plain, tied, scope: Scope::default() })
     }
 
+    /// Has a build's config state this field, for mlx-lm has no default for it.
+    pub fn spell_out(&mut self, field: &str, value: impl Into<Value>) {
+        self.model.spelled_out.insert(field.to_owned(), value.into());
+    }
+
     fn enter(&mut self, prefix: Prefix, path: &str, layer: Option<usize>) {
         let gguf = layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default();
         let (hf, mlx) = (format!("{}{path}", prefix.hf), format!("{}{path}", prefix.mlx));

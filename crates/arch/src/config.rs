@@ -98,6 +98,7 @@ pub fn mlx_config(source: &Value, model: &Model) -> Result<Value, Error> {
     let (heads, mut rope) = (fields.size("num_attention_heads")?, rope::parameters(fields));
     let mut text = cleaned(source.get("text_config").unwrap_or(source));
     text.retain(|key, _| !["rope_parameters", "rope_scaling", "rope_theta"].contains(&key.as_str()));
+    text.extend(model.spelled_out.clone());
     let mut text = Value::from(text);
     let tied = model.head == model.embedding;
     // mlx-lm's defaults for these are not transformers'.
@@ -168,17 +169,27 @@ fn distinct(ids: impl Iterator<Item = u64>) -> Vec<u64> {
 }
 
 /// States which modules are quantized, as `(path, bits, group)`, under both keys that loaders read.
-/// The most common format becomes the default, and every other module gets an entry of its own.
-pub fn set_quantization(config: &mut Value, modules: &[(&str, usize, usize)]) {
+/// The most common format becomes the default, and every other module gets an entry of its own. A path is a
+/// [`Tensor::module`](crate::Tensor::module).
+///
+/// # Errors
+/// [`Error::Field`] if `config` is no object, a path ends in `.weight`, or the bits or the group cannot be right.
+pub fn set_quantization(config: &mut Value, modules: &[(&str, usize, usize)]) -> Result<(), Error> {
+    Fields::new(config).require(config.is_object(), "quantization", "can be set only in an object")?;
+    for &(path, bits, group) in modules {
+        let plausible = !path.ends_with(".weight") && bits <= 8 && group.is_multiple_of(32);
+        Fields::new(config).require(plausible, path, "needs a module's path, then its bits, then its group")?;
+    }
     let mut counts = std::collections::BTreeMap::new();
     modules.iter().for_each(|&(_, bits, group)| *counts.entry((bits, group)).or_insert(0) += 1);
-    let Some((default, _)) = counts.into_iter().max_by_key(|&(_, count)| count) else { return };
+    let Some((default, _)) = counts.into_iter().max_by_key(|&(_, count)| count) else { return Ok(()) };
     let mut table = json!({"group_size": default.1, "bits": default.0, "mode": "affine"});
     for &(path, bits, group) in modules.iter().filter(|module| (module.1, module.2) != default) {
         table[path] = json!({"group_size": group, "bits": bits});
     }
     config["quantization"] = table.clone();
     config["quantization_config"] = table;
+    Ok(())
 }
 
 /// The bits and group that a config gives to a module that has scales.

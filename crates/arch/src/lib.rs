@@ -1,21 +1,5 @@
-//! What language models are made of: each architecture's tensors, their roles, their names and transforms in GGUF,
-//! Hugging Face and MLX, and config and tokenizer files rebuilt from GGUF metadata.
-//!
-//! A [`Model`] describes a network. [`Bound`] finds its tensors in any [`Store`] and is a [`Weights`], which gives
-//! rows in MLX's names, shapes and order whatever the source. This crate opens no files.
-//!
-//! ```
-//! use quantloom_arch::{Model, Role};
-//! let config = serde_json::json!({
-//!     "model_type": "llama", "num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128,
-//!     "num_attention_heads": 4, "vocab_size": 100, "rms_norm_eps": 1e-5, "rope_theta": 1e4,
-//!     "tie_word_embeddings": true,
-//! });
-//! let model = Model::from_config(&config)?;
-//! let down = model.tensors().iter().find(|tensor| tensor.role == Role::MlpDown).unwrap();
-//! assert_eq!((down.name.as_str(), &down.shape[..]), ("model.layers.0.mlp.down_proj.weight", &[64, 128][..]));
-//! # Ok::<(), quantloom_arch::Error>(())
-//! ```
+#![doc = include_str!("../README.md")]
+
 mod architectures;
 mod bind;
 mod builder;
@@ -34,6 +18,7 @@ pub use config::{
 pub use graph::{Attention, Block, Branch, Core, Delta, Gate, MtpHead, Router, Scoring};
 pub use model::Model;
 pub use rope::Rope;
+pub use serde_json;
 pub use tensor::{Role, Tensor, TensorId};
 pub use tokenizer::{TokenizerFiles, tokenizer_from_gguf};
 

@@ -38,6 +38,8 @@ pub struct Model {
     /// The multi-token prediction head.
     pub mtp: Option<MtpHead>,
     pub(crate) tensors: Vec<Tensor>,
+    /// Config fields that mlx-lm needs and a source may leave to their defaults.
+    pub(crate) spelled_out: serde_json::Map<String, Value>,
 }
 
 impl Model {
@@ -115,6 +117,9 @@ impl Model {
     }
 
     /// Whether loaders can tell this model's raw form from its converted form, which they do by a convolution's shape.
+    ///
+    /// In the raw form, norms are stored minus one and convolutions as Hugging Face shapes them. A build with an MTP
+    /// head needs it, since releases of mlx-lm disagree on any other.
     pub fn has_raw_form(&self) -> bool {
         self.trunk().any(|tensor| tensor.raw_shape() != tensor.shape)
     }

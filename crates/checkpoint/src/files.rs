@@ -102,7 +102,7 @@ pub const SIDE_FILES: [&str; 13] = [
 
 /// Whether a file of this name is part of the model in its folder.
 pub fn is_model_file(name: &str) -> bool {
-    SIDE_FILES.contains(&name) || name == crate::MANIFEST_FILE || is_weight_file(name)
+    SIDE_FILES.contains(&name) || name == crate::audit::MANIFEST_FILE || is_weight_file(name)
 }
 
 /// mlx-lm loads every file that matches this, whatever the index says.

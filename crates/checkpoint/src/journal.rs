@@ -11,7 +11,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::files::names_in;
-use crate::{At, Error, write_atomically};
+use crate::files::write_atomically;
+use crate::{At, Error};
 
 const RECORDS: &str = "journal";
 const FINGERPRINT: &str = "fingerprint";

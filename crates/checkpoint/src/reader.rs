@@ -9,8 +9,9 @@ use half::slice::HalfFloatSliceExt;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
+use crate::files::read_json;
 use crate::files::{is_plain_name, is_weight_file, names_in};
-use crate::{At, Dtype, Error, INDEX_FILE, fp8, read_json};
+use crate::{At, Dtype, Error, INDEX_FILE, fp8};
 
 const MAX_HEADER_BYTES: u64 = 100 << 20;
 /// Values decoded per read: few enough that the stored bytes are still in cache when they are decoded.
@@ -27,14 +28,6 @@ pub struct Entry {
     pub bytes: u64,
     pub(crate) file: usize,
     pub(crate) offset: u64,
-}
-
-impl Entry {
-    /// The offset of `length` bytes from element `start` on, if they lie inside the tensor.
-    pub(crate) fn locate(&self, start: usize, length: usize) -> Option<u64> {
-        let first = (start as u64).checked_mul(self.dtype.bitsize() as u64)? / 8;
-        (first + length as u64 <= self.bytes).then_some(self.offset + first)
-    }
 }
 
 /// Open safetensors files. Every tensor is known to lie inside its file and to be stored once.
@@ -58,7 +51,7 @@ impl Reader {
     /// names a tensor that no shard holds.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         let (path, mut reader) = (path.as_ref(), Self::default());
-        if !path.is_dir() {
+        if !path.metadata().at(path)?.is_dir() {
             reader.add(path)?;
             return Ok(reader);
         }
@@ -152,21 +145,26 @@ impl Reader {
         self.entries.get(name).ok_or_else(|| self.error(name, "is missing"))
     }
 
-    /// The file and offset of `length` bytes from element `start` on.
-    pub(crate) fn locate(&self, name: &str, start: usize, length: usize) -> Result<(&File, u64), Error> {
-        let entry = self.entry(name)?;
-        let offset = entry
-            .locate(start, length)
-            .ok_or_else(|| self.error(name, format!("has no {length} bytes at element {start}")))?;
-        Ok((&self.files[entry.file].1, offset))
+    /// The file and offset of `count` values of `T` from element `start` on.
+    pub(crate) fn locate<T>(&self, name: &str, start: usize, count: usize) -> Result<(&File, u64), Error> {
+        let (entry, size) = (self.entry(name)?, size_of::<T>());
+        if size > 1 && 8 * size != entry.dtype.bitsize() {
+            return Err(self.error(name, format!("has type {}, not {}", entry.dtype, std::any::type_name::<T>())));
+        }
+        let first = (start as u64).saturating_mul(entry.dtype.bitsize() as u64) / 8;
+        if first.saturating_add(count.saturating_mul(size) as u64) > entry.bytes {
+            let cause = format!("has shape {:?}, so no {count} values from element {start} on", entry.shape);
+            return Err(self.error(name, cause));
+        }
+        Ok((&self.files[entry.file].1, entry.offset + first))
     }
 
-    /// Fills `out` with the stored bytes from element `start` on.
+    /// Fills `out` with the stored values from element `start` on, undecoded. `T` is `u8` or as wide as an element.
     ///
     /// # Errors
-    /// If there is no such tensor or range, or the read fails.
+    /// If there is no such tensor or range, `T` has another width, or the read fails.
     pub fn read<T: Pod>(&self, name: &str, start: usize, out: &mut [T]) -> Result<(), Error> {
-        let (file, offset) = self.locate(name, start, size_of_val(out))?;
+        let (file, offset) = self.locate::<T>(name, start, out.len())?;
         file.read_exact_at(bytemuck::cast_slice_mut(out), offset)
             .map_err(|error| self.error(name, format!("cannot be read: {error}")))
     }

@@ -1,20 +1,40 @@
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard};
 
 use bytemuck::Pod;
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+use half::{bf16, f16};
 
-use crate::{At, Entry, Error, INDEX_FILE, Layout, Reader};
+use crate::{At, Dtype, Entry, Error, INDEX_FILE, Layout, Reader};
 
 /// Shards being filled, by any thread and in any order. Until they are committed no loader would look at them.
 #[derive(Debug)]
 pub struct Shards {
-    files: Reader,
-    written: HashMap<String, AtomicU64>,
+    pub(crate) files: Reader,
+    written: HashMap<String, Mutex<Stretches>>,
     /// The tensors that an earlier run completed.
     kept: BTreeSet<String>,
+}
+
+/// The end of each stretch of bytes that was written, by its start. No two touch.
+#[derive(Debug, Default)]
+struct Stretches(BTreeMap<u64, u64>);
+
+impl Stretches {
+    fn add(&mut self, mut start: u64, mut end: u64) {
+        while let Some((&first, &last)) = self.0.range(..=end).next_back().filter(|(_, last)| **last >= start) {
+            self.0.remove(&first);
+            (start, end) = (start.min(first), end.max(last));
+        }
+        self.0.insert(start, end);
+    }
+
+    fn bytes(&self) -> u64 {
+        self.0.iter().map(|(start, end)| end - start).sum()
+    }
 }
 
 const UNFINISHED: &str = "part";
@@ -48,21 +68,49 @@ impl Shards {
             }
             files.files.push((path, file));
         }
-        let written = files.entries.keys().map(|name| (name.clone(), AtomicU64::new(0))).collect();
+        let written = files.entries.keys().map(|name| (name.clone(), Mutex::default())).collect();
         fs::write(folder.join(INDEX_FILE), format!("{:#}\n", layout.index())).at(&folder.join(INDEX_FILE))?;
         Ok(Self { files, written, kept: kept.unwrap_or_default() })
     }
 
-    /// Writes `values` into a tensor from element `start` on. Each byte must be written exactly once.
+    fn written(&self, name: &str) -> MutexGuard<'_, Stretches> {
+        self.written[name].lock().expect("nothing panics under this lock")
+    }
+
+    /// Writes `values` into a tensor from element `start` on, as they are. `T` is `u8` or as wide as an element.
     ///
     /// # Errors
-    /// If there is no such tensor or range, or the write fails.
+    /// If there is no such tensor or range, `T` has another width, or the write fails.
     pub fn write<T: Pod>(&self, name: &str, start: usize, values: &[T]) -> Result<(), Error> {
-        let (file, offset) = self.files.locate(name, start, size_of_val(values))?;
+        let (file, offset) = self.files.locate::<T>(name, start, values.len())?;
         let result = file.write_all_at(bytemuck::cast_slice(values), offset);
         result.map_err(|error| self.files.error(name, format!("cannot be written: {error}")))?;
-        self.written[name].fetch_add(size_of_val(values) as u64, Ordering::Release);
+        self.written(name).add(offset, offset + size_of_val(values) as u64);
         Ok(())
+    }
+
+    /// [`write`](Self::write), rounding the values to the tensor's type: F32, F16 or BF16.
+    ///
+    /// # Errors
+    /// As `write`, for any other type, and if a value is not finite in that type.
+    pub fn write_f32(&self, name: &str, start: usize, values: &[f32]) -> Result<(), Error> {
+        let (dtype, mut bits) = (self.files.entry(name)?.dtype, vec![0u16; values.len()]);
+        let infinity = match dtype {
+            Dtype::F32 if values.iter().all(|value| value.is_finite()) => return self.write(name, start, values),
+            Dtype::BF16 => {
+                bits.reinterpret_cast_mut::<bf16>().convert_from_f32_slice(values);
+                bf16::INFINITY.to_bits()
+            }
+            Dtype::F16 => {
+                bits.reinterpret_cast_mut::<f16>().convert_from_f32_slice(values);
+                f16::INFINITY.to_bits()
+            }
+            _ => 0,
+        };
+        if bits.iter().fold(0, |largest, bits| largest.max(bits & 0x7fff)) >= infinity {
+            return Err(self.files.error(name, format!("is given a value that is no finite {dtype}")));
+        }
+        self.write(name, start, &bits)
     }
 
     /// Copies a whole tensor, byte for byte, from the one of the same name in `source`.
@@ -96,7 +144,7 @@ impl Shards {
     }
 
     fn is_complete(&self, name: &str) -> bool {
-        self.kept.contains(name) || self.written[name].load(Ordering::Acquire) == self.files.entries[name].bytes
+        self.kept.contains(name) || self.written(name).bytes() == self.files.entries[name].bytes
     }
 
     /// Returns the complete tensors, once they are on disk.
@@ -110,7 +158,7 @@ impl Shards {
         let Some((name, entry)) = self.files.entries.iter().find(|(name, _)| !self.is_complete(name)) else {
             return Ok(());
         };
-        let written = self.written[name].load(Ordering::Acquire);
+        let written = self.written(name).bytes();
         Err(self.files.error(name, format!("had {written} of its {} bytes written", entry.bytes)))
     }
 

@@ -8,8 +8,10 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::audit::listed_files;
+use crate::files::is_model_file;
 use crate::files::{is_weight_file, names_in};
-use crate::{At, Error, FileDigest, Journal, Layout, Resumption, Shards, is_model_file, listed_files};
+use crate::{At, Error, FileDigest, Journal, Layout, Resumption, Shards};
 
 /// Room for the tokenizer and the other small files.
 const SIDE_FILE_BYTES: u64 = 32 << 20;
@@ -203,7 +205,8 @@ impl Staging {
         fs::write(self.build().join(name), contents).at(&self.journal.target.join(name))
     }
 
-    /// Puts the finished folder in its place.
+    /// Puts the folder in its place: the shards, their index, and the files from [`write`](Self::write). A manifest is
+    /// the caller's to write, from [`digests`](Self::digests).
     ///
     /// # Errors
     /// If part of a tensor was never written, or the file system fails. The target is then as it was.

@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use quantloom_checkpoint::{Dtype, Error, Layout, Reader, Spec, Staging, read_text};
+use quantloom_checkpoint::files::read_text;
+use quantloom_checkpoint::{Dtype, Error, Layout, Reader, Spec, Staging};
 
 /// Three tensors of 8 bytes, in shards of `shard_bytes`.
 fn build(target: &Path, shard_bytes: u64, replace: bool) -> Result<u64, Error> {
@@ -98,4 +99,20 @@ fn text_reads_the_same_however_it_was_saved() {
     }
     fs::write(file.path(), b"\xe9\nb").unwrap();
     assert!(read_text(file.path()).unwrap_err().cause.contains("UTF-8"));
+}
+
+#[test]
+fn values_of_another_type_and_tensors_with_holes_are_refused() {
+    let parent = tempfile::tempdir().unwrap();
+    let staging = Staging::begin(&parent.path().join("m"), false, &[]).unwrap();
+    let mut specs = vec![Spec::new("w", Dtype::F16, &[4])];
+    specs.extend(Spec::packed("m", &[1, 64], 4, 64, Dtype::BF16));
+    let shards = staging.shards(&Layout::new(specs, Layout::SHARD_BYTES)).unwrap();
+    assert!(shards.write("w", 0, &[1f32; 2]).unwrap_err().cause.contains("has type F16, not f32"));
+    assert!(shards.reader().unwrap().read("w", 0, &mut [0f32]).is_err());
+    assert!(shards.write_f32("w", 0, &[7e4]).unwrap_err().cause.contains("no finite F16"));
+    assert!(shards.write_packed("m", 0, &[0; 6], &[1.0], &[0.0]).unwrap_err().cause.contains("another format"));
+    shards.write_packed("m", 0, &[0; 8], &[1.0], &[0.0]).unwrap();
+    [0, 0, 1, 3].into_iter().for_each(|start| shards.write_f32("w", start, &[1.0]).unwrap());
+    assert!(staging.commit(shards).unwrap_err().cause.contains("6 of its 8 bytes"));
 }

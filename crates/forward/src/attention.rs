@@ -7,7 +7,7 @@ use quantloom_arch::Attention;
 use rayon::prelude::*;
 
 use crate::kernels::{add_scaled, dot, kernels, rms_norm, rms_norm_backward, row, rows_mut, sigmoid, softmax};
-use crate::linear::product;
+use crate::product::product;
 use crate::{Batch, Error, Matrix, Runner, Segment};
 
 /// Queries per block. Smaller blocks waste less work above the diagonal.

@@ -7,19 +7,20 @@ use rayon::prelude::*;
 
 use crate::kernels::{exponentiate, largest, rows_mut};
 use crate::linear::{bands, product_by_tokens};
-use crate::{Batch, Error, Matrix, Route, Runner};
+use crate::{Batch, Error, Matrix, Precision, Route, Runner};
 
 /// The head's weights for a range of tokens.
 pub struct HeadBand {
     weights: Matrix,
     scale: f32,
+    precision: Precision,
 }
 
 impl HeadBand {
     /// The logits of those tokens, for final normed states.
     pub fn logits(&self, states: ArrayView2<f32>) -> Matrix {
         let mut logits = Matrix::zeros((states.nrows(), self.weights.nrows()));
-        product_by_tokens(self.scale, states, self.weights.t(), 0.0, logits.view_mut());
+        product_by_tokens(self.precision, self.scale, states, self.weights.t(), 0.0, logits.view_mut());
         logits
     }
 }
@@ -60,7 +61,11 @@ impl Runner<'_> {
     /// # Errors
     /// If they cannot be read.
     pub fn head_band(&self, tokens: Range<usize>) -> Result<HeadBand, Error> {
-        Ok(HeadBand { weights: self.band(self.model().head.into(), tokens)?, scale: self.model().logit_scale })
+        Ok(HeadBand {
+            weights: self.band(self.model().head.into(), tokens)?,
+            scale: self.model().logit_scale,
+            precision: self.precision,
+        })
     }
 
     /// All logits of some final normed states. Prefer [`head_band`](Self::head_band) for more than a few.
@@ -130,7 +135,16 @@ impl Runner<'_> {
                         at_logits.view(),
                     )
                 },
-                || product_by_tokens(1.0, at_logits.view(), band.weights.view(), 1.0, at_normed.view_mut()),
+                || {
+                    product_by_tokens(
+                        self.precision,
+                        1.0,
+                        at_logits.view(),
+                        band.weights.view(),
+                        1.0,
+                        at_normed.view_mut(),
+                    )
+                },
             );
         }
         Ok((

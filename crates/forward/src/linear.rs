@@ -3,26 +3,24 @@
 use std::ops::Range;
 
 use ndarray::{ArrayView2, ArrayViewMut2, Axis, aview1, s};
+use quantloom_arch::Role;
 use rayon::prelude::*;
 
-use crate::{Error, Matrix, Runner, Site};
+use crate::product::weight_product;
+use crate::{Error, Matrix, Precision, Runner, Site};
 
 /// The most weight rows and tokens in one product. They are fixed, so that sums do not depend on the thread count.
 pub(crate) const BAND_ROWS: usize = 512;
 const TOKENS: usize = 1024;
-
-/// `out = factor * a b + keep * out`. Every matrix product of this crate goes through here.
-pub(crate) fn product(factor: f32, a: ArrayView2<f32>, b: ArrayView2<f32>, keep: f32, mut out: ArrayViewMut2<f32>) {
-    ndarray::linalg::general_mat_mul(factor, &a, &b, keep, &mut out);
-}
 
 /// The size of equal pieces of at most `most` that cover `total`.
 fn piece(total: usize, most: usize) -> usize {
     total.div_ceil(total.div_ceil(most).max(1)).next_multiple_of(16)
 }
 
-/// [`product`], in parallel over tokens.
+/// [`weight_product`], in parallel over tokens.
 pub(crate) fn product_by_tokens(
+    precision: Precision,
     factor: f32,
     a: ArrayView2<f32>,
     b: ArrayView2<f32>,
@@ -31,7 +29,7 @@ pub(crate) fn product_by_tokens(
 ) {
     let tokens = piece(a.nrows().max(1), TOKENS);
     let pieces = out.axis_chunks_iter_mut(Axis(0), tokens).into_par_iter().zip(a.axis_chunks_iter(Axis(0), tokens));
-    pieces.for_each(|(out, a)| product(factor, a, b, keep, out));
+    pieces.for_each(|(out, a)| weight_product(precision, factor, a, b, keep, out));
 }
 
 pub(crate) fn bands(rows: usize) -> impl Iterator<Item = Range<usize>> {
@@ -67,13 +65,14 @@ impl Runner<'_> {
     /// If the weights cannot be read.
     pub fn project_linearly(&self, site: Site, inputs: ArrayView2<f32>) -> Result<Matrix, Error> {
         let tensor = &self.model()[site.tensor];
+        // Rounded logits would tie, and pick other experts.
+        let precision = if tensor.role == Role::Router { Precision::Exact } else { self.precision };
         let (mut out, size) = (Matrix::zeros((inputs.nrows(), tensor.outputs())), piece(tensor.outputs(), BAND_ROWS));
         out.axis_chunks_iter_mut(Axis(1), size).into_par_iter().enumerate().try_for_each(|(index, out)| {
             let band = self.band(site, index * size..index * size + out.ncols())?;
-            product_by_tokens(1.0, inputs, band.t(), 0.0, out);
+            product_by_tokens(precision, 1.0, inputs, band.t(), 0.0, out);
             Ok::<_, Error>(())
         })?;
-
         Ok(out)
     }
 
@@ -86,7 +85,7 @@ impl Runner<'_> {
     ) -> Result<(), Error> {
         for rows in bands(gradients.ncols()) {
             let band = self.band(site, rows.clone())?;
-            product_by_tokens(1.0, gradients.slice(s![.., rows]), band.view(), 1.0, out.view_mut());
+            product_by_tokens(self.precision, 1.0, gradients.slice(s![.., rows]), band.view(), 1.0, out.view_mut());
         }
         Ok(())
     }

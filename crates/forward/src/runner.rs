@@ -13,12 +13,20 @@ use crate::{Batch, Carry, Error, Matrix, Observer, Precision, Site, Tape};
 pub struct Runner<'a> {
     pub(crate) weights: &'a dyn Weights,
     pub(crate) observer: &'a dyn Observer,
+    pub(crate) precision: Precision,
 }
 
 impl<'a> Runner<'a> {
     /// A runner that nothing watches.
     pub fn new(weights: &'a dyn Weights) -> Self {
-        Self { weights, observer: &() }
+        Self { weights, observer: &(), precision: Precision::Exact }
+    }
+
+    /// The same runner, free to apply projections in bfloat16, as a runtime does, on processors where that is faster.
+    /// That is close enough for statistics, but not for scores.
+    #[must_use]
+    pub fn approximate(self) -> Self {
+        Self { precision: Precision::Half, ..self }
     }
 
     /// The same runner, watched by `observer`.

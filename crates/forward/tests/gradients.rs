@@ -44,6 +44,8 @@ fn models() -> Vec<Random> {
         json!({"model_type": "granitemoe", "tie_word_embeddings": true}),
         json!({"model_type": "qwen3_5", "partial_rotary_factor": 0.5, "mtp_num_hidden_layers": 1}),
         json!({"model_type": "qwen3_5_moe", "partial_rotary_factor": 0.5, "mtp_num_hidden_layers": 1}),
+        json!({"model_type": "qwen3"}),
+        json!({"model_type": "qwen3_moe", "norm_topk_prob": true, "mlp_only_layers": [0]}),
         json!({"model_type": "kolibri1", "layer_types": windows}),
         json!({"model_type": "kolibri1", "layer_types": windows, "norm_topk_prob": true}),
     ];

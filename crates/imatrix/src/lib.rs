@@ -1,22 +1,5 @@
-//! What a model's activations and gradients say about its weights, and the error that they predict.
-//!
-//! | Statistics | Come from | Predict |
-//! |---|---|---|
-//! | [`Importance`] | a forward pass, or llama.cpp's imatrix | the squared error of a projection's outputs |
-//! | [`Sensitivity`] | a backward pass from sampled labels | nats of KL at the model's output |
-//! | [`Hessian`] | either | how errors in different columns cancel |
-//!
-//! The first two are exchanged as named [`Array`]s, which are the tensors of an imatrix GGUF.
-//!
-//! ```
-//! use ndarray::array;
-//! use quantloom_imatrix::{Importance, weighted_squares};
-//! let mut importance = Importance::new(1, 2);
-//! importance.add(0, array![[1.0, 0.0], [3.0, 2.0]].view());
-//! let columns = importance.mean_squares(0).unwrap();
-//! assert_eq!(columns, [5.0, 2.0]);
-//! assert_eq!(weighted_squares(array![[0.5, 1.0]].view(), &columns), [3.25]);
-//! ```
+#![doc = include_str!("../README.md")]
+
 mod exchange;
 mod hessian;
 mod importance;
@@ -28,6 +11,7 @@ pub use exchange::{Array, Arrays, entry_name};
 pub use hessian::{Hessian, PanelHessian, clip_rows};
 pub use importance::Importance;
 pub use legacy::parse_legacy;
+pub use ndarray;
 pub use predict::{sample_rows, typical_energy, weighted_squares};
 pub use sensitivity::{Sensitivity, TokenWeights, row_squares};
 

@@ -37,11 +37,27 @@ struct Running {
     target: Option<u32>,
 }
 
-/// Compares two models at some positions without ever holding all of their logits.
+/// Compares two models at some positions without ever holding all of their logits. Otherwise, see [`compare`].
 #[derive(Clone)]
 pub struct Comparison {
     positions: Vec<Running>,
     seen: usize,
+}
+
+/// Compares whole rows of logits, one row per entry of `targets`: the true next token, where it is known.
+/// A token that a runtime masks out must have the logit `f32::MIN`, not minus infinity.
+///
+/// # Errors
+/// [`Error::Shape`] unless both hold that many rows and every target is in them, and [`Error::NotFinite`].
+pub fn compare(reference: &[f32], candidate: &[f32], targets: &[Option<u32>]) -> Result<Vec<Position>, Error> {
+    let rows = |logits| {
+        let view = ndarray::aview1(logits);
+        let misfit = |_| Error::Shape(format!("{} logits are not {} rows", view.len(), targets.len()));
+        view.into_shape_with_order((targets.len(), view.len() / targets.len().max(1))).map_err(misfit)
+    };
+    let mut comparison = Comparison::new(targets);
+    comparison.add_band(rows(reference)?, rows(candidate)?)?;
+    comparison.finish()
 }
 
 impl Comparison {
@@ -54,11 +70,11 @@ impl Comparison {
         }
     }
 
-    /// Adds the logits of the next tokens of the vocabulary, one row per position.
+    /// Adds a band of the vocabulary: the logits of the token ids after those added so far, one row per position.
     ///
     /// # Errors
     /// [`Error::Shape`] if the shapes differ or have another number of rows, and [`Error::NotFinite`].
-    pub fn add(&mut self, reference: ArrayView2<f32>, candidate: ArrayView2<f32>) -> Result<(), Error> {
+    pub fn add_band(&mut self, reference: ArrayView2<f32>, candidate: ArrayView2<f32>) -> Result<(), Error> {
         if reference.dim() != candidate.dim() || reference.nrows() != self.positions.len() {
             let shapes = format!("{:?} and {:?}", reference.shape(), candidate.shape());
             return Err(Error::Shape(format!("logits of {shapes} do not fit {} positions", self.positions.len())));

@@ -2,7 +2,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{CaseScore, Error, Scores, Split, Summary};
 
-/// The limits that a build must keep.
+/// The limits that a build must keep. By default they are 0.15, 0.30, 1.10, 1.25 and 0.80, in the order below.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Gates {
     /// The most mean KL.
@@ -26,7 +26,7 @@ impl Default for Gates {
 /// A limit that was not kept.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Failure {
-    /// `all`, a language, or a case.
+    /// `all`, or such as `language de` or `case intro`.
     pub scope: String,
     /// The name of the field of [`Gates`].
     pub gate: String,
@@ -38,7 +38,8 @@ pub struct Failure {
 
 impl Gates {
     /// Checks the whole, each language and each case. Calibration cases flatter a build that was tuned or chosen on
-    /// them, so they are judged only in a language that has no heldout case.
+    /// them, so they are judged only in a language that has no heldout case. Positions without a target have no
+    /// perplexity, and meet only the other limits.
     ///
     /// # Errors
     /// [`Error::Shape`] if there is no case, or one has no position.

@@ -8,7 +8,7 @@ use crate::{Error, Estimate, Position, Split, Summary};
 const EQUAL_SIZE: f64 = 0.01;
 
 /// The positions of one window or case.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CaseScore {
     /// The case's name.
     pub id: String,
@@ -21,7 +21,7 @@ pub struct CaseScore {
 }
 
 /// One candidate's results.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Scores(pub Vec<CaseScore>);
 
 /// A mean KL over calibration cases alone. Only [`Scores::calibration_kl`] makes one, so nothing held out can reach
@@ -32,6 +32,13 @@ pub struct Scores(pub Vec<CaseScore>);
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct CalibrationKl(f64);
+
+impl CalibrationKl {
+    /// The KL.
+    pub fn nats(self) -> f64 {
+        self.0
+    }
+}
 
 impl Scores {
     /// The figures over the cases that `keep` accepts.
@@ -53,20 +60,21 @@ impl Scores {
         self.summary(|case| case.split == Split::Calibration).ok().map(|summary| CalibrationKl(summary.kl))
     }
 
-    /// The paired test of this candidate's KL minus another's, with only the cases taken as independent.
+    /// The paired test of this candidate's KL minus another's on the cases that `keep` accepts, with only the cases
+    /// taken as independent.
     ///
     /// # Errors
-    /// [`Error::Shape`] unless both were scored on the same cases.
-    pub fn kl_difference(&self, other: &Self) -> Result<Estimate, Error> {
-        let outline =
-            |scores: &Self| scores.0.iter().map(|case| (case.id.clone(), case.positions.len())).collect::<Vec<_>>();
-        if outline(self) != outline(other) {
-            return Err(Error::Shape("the two candidates were not scored on the same cases".into()));
+    /// [`Error::Shape`] unless both were scored on those cases, in the same order.
+    pub fn kl_difference(&self, other: &Self, keep: impl Fn(&CaseScore) -> bool) -> Result<Estimate, Error> {
+        let [ours, theirs] = [self, other].map(|scores| Vec::from_iter(scores.0.iter().filter(|case| keep(case))));
+        let alike = |(a, b): (&&CaseScore, &&CaseScore)| a.id == b.id && a.positions.len() == b.positions.len();
+        if ours.len() != theirs.len() || !ours.iter().zip(&theirs).all(alike) {
+            return Err(Error::Shape("the two candidates were not scored on the same cases in the same order".into()));
         }
         let differences = |(ours, theirs): (&CaseScore, &CaseScore)| {
             ours.positions.iter().zip(&theirs.positions).map(|(ours, theirs)| ours.kl - theirs.kl).collect::<Vec<_>>()
         };
-        Ok(Estimate::clustered(&self.0.iter().zip(&other.0).map(differences).collect::<Vec<_>>()))
+        Ok(Estimate::clustered(&ours.into_iter().zip(theirs).map(differences).collect::<Vec<_>>()))
     }
 }
 

@@ -4,7 +4,7 @@ use statrs::distribution::{ContinuousCDF, StudentsT};
 /// A mean, and how sure it is. Applied to paired differences, this is a paired t-test.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Estimate {
-    /// The mean of all values.
+    /// The mean of all values, or NaN if there are none.
     pub mean: f64,
     /// Its standard error. This and the rest need at least two groups.
     pub standard_error: Option<f64>,

@@ -130,7 +130,18 @@ impl CaseFile {
 }
 
 impl Suite {
-    /// Parses a suite's JSON.
+    /// Parses a suite's JSON. A case has exactly one of `text`, `messages` (with any `tools`) and `tokens`.
+    ///
+    /// ```
+    /// let suite = quantloom_metrics::Suite::parse(r#"{"version": 1, "cases": [
+    ///     {"id": "a", "language": "en", "split": "calibration", "text": "Two and two make", "target": " four."},
+    ///     {"id": "b", "language": "en", "split": "heldout", "tokens": [5, 17], "target": [23]},
+    ///     {"id": "c", "language": "de", "split": "heldout", "target": "Hallo!",
+    ///      "messages": [{"role": "user", "content": "Hallo"}]}
+    /// ]}"#)?;
+    /// assert_eq!(suite.calibration_cases().count(), 1);
+    /// # Ok::<(), quantloom_metrics::Error>(())
+    /// ```
     ///
     /// # Errors
     /// [`Error::Suite`] with the case and the cause, if a field is missing, unknown or empty, the version is not 1,

@@ -28,7 +28,7 @@ fn the_summary_is_scipys_at_any_band_width() {
         for (reference, candidate) in
             reference.axis_chunks_iter(Axis(1), width).zip(candidate.axis_chunks_iter(Axis(1), width))
         {
-            comparison.add(reference, candidate).unwrap();
+            comparison.add_band(reference, candidate).unwrap();
         }
         let summary = Summary::of(&comparison.finish().unwrap().chunks(6).collect::<Vec<_>>()).unwrap();
         assert_contains(&serde_json::json!(summary), &recorded["expected"], "");
@@ -40,7 +40,7 @@ fn logits_that_are_not_finite_give_no_figure() {
     for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
         let candidate = Array2::from_shape_fn((1, 11), |(_, token)| if token == 9 { bad } else { 0.0 });
         assert!(matches!(
-            Comparison::new(&[None]).add(Array2::zeros((1, 11)).view(), candidate.view()),
+            Comparison::new(&[None]).add_band(Array2::zeros((1, 11)).view(), candidate.view()),
             Err(Error::NotFinite("candidate"))
         ));
     }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{IMATRIX, MOE, Scratch, fixture, number};
+use crate::harness::{IMATRIX, MOE, Scratch, assert_noted, fixture, number};
 
 fn plan(scratch: &Scratch, options: &str) -> Value {
     scratch.run(&format!("plan {MOE} --imatrix {IMATRIX} {options}"))
@@ -124,4 +124,12 @@ fn a_written_plan_gives_the_same_build_and_can_be_edited() {
     scratch.refuses(&format!("convert {convert} -o d --plan bad.json"), &["bad.json", head, "7 bits"]);
     scratch.refuses(&format!("plan {convert} --bits 4 -o a/config.json"), &["never replaced"]);
     scratch.refuses("convert @qwen35/hf -o d --plan plan.json", &["does not fit"]);
+}
+
+#[test]
+fn a_constraint_that_applies_to_nothing_is_noted() {
+    let scratch = Scratch::new();
+    scratch.write("p.toml", "version = 1\n[[rule]]\nroles = ['expert_up']\nbits = 2\n[[tie]]\nroles = ['attn_q']");
+    let planned = scratch.run("plan @qwen3/hf --policy p.toml");
+    ["rule 1 applies to no tensor", "tie 1 applies to no tensor"].iter().for_each(|note| assert_noted(&planned, note));
 }

@@ -81,7 +81,11 @@ impl Scratch {
         let words = line
             .split_whitespace()
             .map(|word| if word.starts_with('@') { fixture(word) } else { word.replace('~', " ").into() });
-        let mut command = Command::new(env!("CARGO_BIN_EXE_quantloom"));
+        // Under an emulator, the command must be started through it too.
+        let emulator = std::env::var("QUANTLOOM_TEST_RUNNER").unwrap_or_default();
+        let mut program = emulator.split_whitespace().chain([env!("CARGO_BIN_EXE_quantloom")]);
+        let mut command = Command::new(program.next().unwrap());
+        command.args(program);
         // No test may reach the hub or read the developer's token. Those that need a hub point this at their own.
         command.args(words).current_dir(self.0.path()).env_clear().env("HF_HOME", self.path("hf-home"));
         command.env("HF_ENDPOINT", self.1.as_deref().unwrap_or("none:")).env("HF_TOKEN", "secret");
@@ -324,7 +328,7 @@ impl Expected {
     pub fn kl(&self, path: &Path) -> Vec<f64> {
         let kl = |(found, name): (Array2<f32>, &str)| {
             let mut comparison = Comparison::new(&vec![None; found.len_of(Axis(0))]);
-            comparison.add(self.logits(name).view(), found.view()).unwrap();
+            comparison.add_band(self.logits(name).view(), found.view()).unwrap();
             Summary::of(&[&comparison.finish().unwrap()]).unwrap().kl
         };
         self.run(path).into_iter().zip(["logits", "mtp_logits"]).map(kl).collect()

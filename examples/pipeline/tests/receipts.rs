@@ -77,7 +77,7 @@ fn verify_checks_another_tools_build_as_far_as_it_applies() {
     assert!(scratch.run("verify out")["skipped"].to_string().contains("hashes"));
     let (norm, head) = ("language_model.model.norm", "language_model.lm_head");
     let faults = [
-        ("config", "/text_config/hidden_size".to_owned(), json!(256), "the config implies"),
+        ("config", "/text_config/hidden_size".to_owned(), json!(512), "the config implies"),
         ("config", "/quantization/bits".into(), json!(4), "config.json gives it"),
         ("config", format!("/quantization/{norm}"), json!({"bits": 4, "group_size": 64}), "stored in float"),
         ("config", "/mtp_num_hidden_layers".into(), json!(0), "mtp_num_hidden_layers"),

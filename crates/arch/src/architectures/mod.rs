@@ -3,6 +3,7 @@
 mod granite;
 mod kolibri;
 mod llama;
+mod qwen3;
 mod qwen35;
 
 use serde_json::Value;
@@ -11,7 +12,8 @@ use crate::Error;
 use crate::builder::Builder;
 use crate::fields::Fields;
 
-const ALL: [&Architecture; 5] = [&qwen35::MOE, &qwen35::DENSE, &llama::LLAMA, &granite::GRANITE_MOE, &kolibri::KOLIBRI];
+const ALL: [&Architecture; 7] =
+    [&qwen35::MOE, &qwen35::DENSE, &qwen3::MOE, &qwen3::DENSE, &llama::LLAMA, &granite::GRANITE_MOE, &kolibri::KOLIBRI];
 
 pub(crate) struct Architecture {
     /// The `model_type` in config.json.

@@ -13,8 +13,9 @@ const POOL_BLOCKS: usize = 250_007;
 /// In f16, 2^-12: weights of about 0.01.
 const SCALE: [u8; 2] = [0x00, 0x0c];
 
+/// Cargo runs a benchmark in its package's folder.
 pub fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name)
+    Path::new("fixtures").join(name)
 }
 
 /// The tiny model's metadata at the real sizes.
@@ -71,8 +72,9 @@ fn kind(tensor: &Tensor) -> Kind {
     if matches!(tensor.role, Role::Small | Role::Router) { Kind::F32 } else { Kind::Q8_0 }
 }
 
-/// Writes `layers` layers and the MTP block into `folder`, a shard to a layer. Returns the first shard and the imatrix.
-pub fn checkpoint(folder: &Path, layers: usize) -> Result<(PathBuf, PathBuf)> {
+/// Writes `layers` layers and the MTP block into the new `folder`, a shard to a layer, and an imatrix for them.
+pub fn checkpoint(folder: &Path, imatrix_path: &Path, layers: usize) -> Result<()> {
+    std::fs::create_dir(folder)?;
     let mut config: serde_json::Value = serde_json::from_slice(&std::fs::read(fixture("geometry/qwen35-122b.json"))?)?;
     config["num_hidden_layers"] = layers.into();
     let (model, mut random) =
@@ -111,8 +113,7 @@ pub fn checkpoint(folder: &Path, layers: usize) -> Result<(PathBuf, PathBuf)> {
         }
         writer.finish()?.into_inner()?.sync_all()?;
     }
-    imatrix(&folder.join("imatrix.gguf"), &model, &mut random)?;
-    Ok((path(0), folder.join("imatrix.gguf")))
+    imatrix(imatrix_path, &model, &mut random)
 }
 
 /// As a publisher's, it has no entries for the head or the MTP block.
