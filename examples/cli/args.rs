@@ -191,7 +191,7 @@ pub struct CorpusArgs {
     /// Plain text, chat JSON Lines (.jsonl) or a suite (.json) to calibrate on [default: built-in text]
     #[arg(long, value_name = "TEXT", help_heading = "Calibration")]
     pub calibration: Option<PathBuf>,
-    /// Tokens to calibrate on [default: 32768, or 2048 per expert]
+    /// Tokens to calibrate on [default: 32768, twice that for a small model, or 2048 per expert]
     #[arg(long, value_name = "N", value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(32..=1 << 24), help_heading = "Calibration")]
     pub tokens: Option<usize>,
 }

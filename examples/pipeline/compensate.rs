@@ -14,7 +14,7 @@ use crate::checkpoint::Journal;
 use crate::corpus::WINDOW;
 use crate::error::abridged;
 use crate::forward::{self, Batch, Carry, Matrix, Precision, Route, Runner, Site, Tape, TapeIndex};
-use crate::imatrix::{Hessian, clip_rows};
+use crate::imatrix::{Hessian, clip_rows, token_weights};
 use crate::output::{Writer, rounding_error};
 use crate::{Calibration, Result, Source, Tuning};
 
@@ -194,9 +194,7 @@ impl Sweep<'_> {
     /// Each batch's token weights.
     fn token_weights(&self, norms: &[f32]) -> Vec<Vec<f32>> {
         let (text, lone) = self.batches.split_at(self.calibration.sweeps.batches.len());
-        let firsts =
-            text.iter().flat_map(|batch| batch.segments.iter().map(|segment| batch.first + segment.rows.start));
-        let weights = self.tuning.token_weights().of(norms, firsts);
+        let weights = token_weights(norms, self.tuning.token_power);
         let lone = lone.iter().map(|batch| vec![self.tuning.first_token_weight; batch.tokens.len()]);
         text.iter().map(|batch| weights[batch.span()].to_vec()).chain(lone).collect()
     }

@@ -39,8 +39,14 @@ struct Line {
 }
 
 /// 32,768, or more where each expert would otherwise see under 2,048.
-fn default_tokens(model: &Model) -> usize {
+fn advised_tokens(model: &Model) -> usize {
     (2048.0 * model.sparsity()).max(32_768.0) as usize
+}
+
+/// More tokens always help, so a model that is cheap to run gets as many as a fixed amount of work buys, up to 65,536.
+fn default_tokens(model: &Model) -> usize {
+    let weights_per_token: f64 = model.trunk().map(|tensor| tensor.values() as f64 * model.read_share(tensor)).sum();
+    advised_tokens(model).max((1e13 / weights_per_token).min(65_536.0) as usize / WINDOW * WINDOW)
 }
 
 impl Corpus {
@@ -52,9 +58,9 @@ impl Corpus {
     /// # Errors
     /// If the file is malformed or has under 32 tokens, or `tokens` is outside 32 to 2^24.
     pub fn leading(source: &Source, path: Option<&Path>, tokens: Option<usize>, runtime: &Runtime) -> Result<Self> {
-        let (mut corpus, wanted) = Self::whole(source, path, tokens)?;
+        let (mut corpus, wanted) = Self::whole(source, path, tokens, runtime)?;
         corpus.windows.truncate(wanted.div_ceil(WINDOW));
-        Ok(corpus.cut_to(wanted, runtime))
+        Ok(corpus.cut_to(wanted))
     }
 
     /// As [`leading`](Self::leading), but with windows from all over the text, up to eight of them held back, and
@@ -69,14 +75,14 @@ impl Corpus {
         short_share: f32,
         runtime: &Runtime,
     ) -> Result<Self> {
-        let (mut corpus, wanted) = Self::whole(source, path, tokens)?;
+        let (mut corpus, wanted) = Self::whole(source, path, tokens, runtime)?;
         let held = (corpus.windows.len() / 12).min(HELD_BACK_WINDOWS);
         let (held_back, mut rest) = take_evenly(std::mem::take(&mut corpus.windows), held);
         // A short text cannot spare a whole window.
         let kept = rest[0].len() * 7 / 8;
         corpus.held_back = if held > 0 { held_back } else { vec![rest[0].split_off(kept)] };
         corpus.windows = take_evenly(rest, wanted.div_ceil(WINDOW)).0;
-        let mut corpus = corpus.cut_to(wanted, runtime);
+        let mut corpus = corpus.cut_to(wanted);
         let short = (corpus.windows.len() as f32 * short_share) as usize;
         let (short, long) = take_evenly(corpus.windows, short);
         corpus.windows = long
@@ -99,22 +105,15 @@ impl Corpus {
         self.windows.iter().map(Vec::len).sum()
     }
 
-    fn cut_to(mut self, wanted: usize, runtime: &Runtime) -> Self {
+    fn cut_to(mut self, wanted: usize) -> Self {
         let surplus = self.tokens().saturating_sub(wanted);
         if let Some(last) = self.windows.last_mut() {
             last.truncate(last.len() - surplus);
         }
-        if self.tokens() < wanted * 9 / 10 {
-            runtime.note(format!(
-                "{}: only {} of the {wanted} calibration tokens wanted are there; more text would do better",
-                self.name,
-                self.tokens()
-            ));
-        }
         self
     }
 
-    fn whole(source: &Source, path: Option<&Path>, tokens: Option<usize>) -> Result<(Self, usize)> {
+    fn whole(source: &Source, path: Option<&Path>, tokens: Option<usize>, runtime: &Runtime) -> Result<(Self, usize)> {
         let (text, wanted) = (Text::of(source)?, tokens.unwrap_or(default_tokens(source.model())));
         if !(MIN_TOKENS..=MAX_TOKENS).contains(&wanted) {
             return Err(Error::Refused(format!("calibration takes {MIN_TOKENS} to {MAX_TOKENS} tokens, not {wanted}")));
@@ -130,6 +129,12 @@ impl Corpus {
             return Err(Error::file(
                 path.unwrap_or(name.as_ref()),
                 format!("it has {} tokens, and calibration needs {MIN_TOKENS}", stream.len()),
+            ));
+        }
+        let (found, advised) = (stream.len(), tokens.unwrap_or(advised_tokens(source.model())));
+        if found < advised {
+            runtime.note(format!(
+                "{name}: only {found} of the {advised} calibration tokens wanted are there; more text would do better"
             ));
         }
         let mut windows: Vec<Vec<u32>> = stream.chunks(WINDOW).map(<[u32]>::to_vec).collect();

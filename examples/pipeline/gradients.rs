@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::affine::{self, Compensator, Dtype, Effort, Format, OutputMetric};
 use crate::arch::{Block, Core, Model, Tensor, TensorId, Weights};
 use crate::forward::{Batch, Matrix, Observer, Precision, Route, Runner, Site};
-use crate::imatrix::{Hessian, PanelHessian, Sensitivity, TokenWeights, row_squares};
+use crate::imatrix::{Hessian, PanelHessian, Sensitivity, row_squares, token_weights};
 use crate::output::rounding_error;
 use crate::sweeps::Sweeps;
 use crate::{Result, Runtime, Source, Statistics};
@@ -19,7 +19,7 @@ const LABEL_SEED: u64 = 0x5eed;
 /// Enough tokens per column to tell how much a tensor gains from compensation.
 const PROBE_TOKENS: f64 = 8.0;
 // What the sweep finds depends on no `Tuning`, so that one calibration serves them all. It uses these in its place.
-const TOKEN_WEIGHTS: TokenWeights = TokenWeights { power: 0.5, first_token_floor: 0.0 };
+const TOKEN_POWER: f32 = 0.5;
 const PROBE_DAMPING: f32 = 0.02;
 const PROBE_OUTPUT_DAMPING: f32 = 0.2;
 const PROBE_SHRINKAGE: f32 = 1.0;
@@ -142,7 +142,7 @@ impl Observer for Watcher {
         if let Some(mut probe) = self.probes.get(&site).map(locked)
             && probe.effective_inputs() < PROBE_TOKENS * inputs.ncols() as f64
         {
-            probe.add(inputs, &norms.iter().map(|norm| norm.powf(TOKEN_WEIGHTS.power)).collect::<Vec<_>>(), None);
+            probe.add(inputs, &norms.iter().map(|norm| norm.powf(TOKEN_POWER)).collect::<Vec<_>>(), None);
         }
         if self.readers.contains(&site.tensor) {
             let mut all = locked(&self.input_norms);
@@ -208,7 +208,8 @@ impl Sweeps {
     pub fn embedding_backward(&mut self, source: &Source, runtime: &Runtime) -> Result<()> {
         let (model, tokens, findings) = (source.model(), self.tokens(), &self.gathered.findings);
         let mean = findings.head_norms.iter().sum::<f32>() / tokens as f32;
-        let weights: Vec<f32> = TOKEN_WEIGHTS.of(&findings.head_norms, []).iter().map(|weight| weight * mean).collect();
+        let weights: Vec<f32> =
+            token_weights(&findings.head_norms, TOKEN_POWER).iter().map(|weight| weight * mean).collect();
         let (mut embedding, mut head) = (Hessian::new(model.hidden), Hessian::new(model.hidden));
         self.each_batch(runtime, |index, batch| {
             let gradients = self.flow.take((0, index))? * model.embedding_scale;

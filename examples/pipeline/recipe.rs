@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::affine::{Dtype, Effort, Fit, Format};
 use crate::alloc::{Policy, Solver};
-use crate::imatrix::TokenWeights;
 use crate::{CostTable, Plan, mtp};
 
 /// What decides each tensor's format.
@@ -148,10 +147,8 @@ impl Recipe {
 pub struct Tuning {
     /// The share of the calibration tokens that is cut into short windows, for their many first tokens.
     pub short_share: f32,
-    /// See [`TokenWeights::power`].
+    /// See [`token_weights`](crate::imatrix::token_weights).
     pub token_power: f32,
-    /// See [`TokenWeights::first_token_floor`].
-    pub first_token_floor: f32,
     /// The share of its diagonal that is added to an input Hessian.
     pub damping: f32,
     /// How far a Hessian is shrunk toward its layer's, in tokens per column.
@@ -186,7 +183,6 @@ impl Default for Tuning {
         Self {
             short_share: 0.25,
             token_power: 0.35,
-            first_token_floor: 0.0,
             damping: 0.05,
             shrinkage: 2.0,
             output_damping: Some(0.2),
@@ -207,9 +203,5 @@ impl Default for Tuning {
 impl Tuning {
     pub(crate) fn effort(&self) -> Effort {
         Effort { grids: self.grids, sweeps: self.sweeps, restore_gain_to_bits: self.restore_gain_to_bits }
-    }
-
-    pub(crate) fn token_weights(&self) -> TokenWeights {
-        TokenWeights { power: self.token_power, first_token_floor: self.first_token_floor }
     }
 }

@@ -13,7 +13,7 @@ pub use importance::Importance;
 pub use legacy::parse_legacy;
 pub use ndarray;
 pub use predict::{sample_rows, typical_energy, weighted_squares};
-pub use sensitivity::{Sensitivity, TokenWeights, row_squares};
+pub use sensitivity::{Sensitivity, row_squares, token_weights};
 
 /// Why statistics could not be read or combined.
 #[derive(Debug, thiserror::Error)]

@@ -125,24 +125,11 @@ impl Sensitivity {
     }
 }
 
-/// How much each token should count in a [`Hessian`](crate::Hessian), given its squared gradient norm.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct TokenWeights {
-    /// The power of the norm. One sampled label per position makes the norms noisy, and a power below 1 tames that.
-    pub power: f32,
-    /// The least that a window's first token counts, in mean tokens. It is the attention sink of all the others, and
-    /// its gradient understates what happens when it breaks.
-    pub first_token_floor: f32,
-}
-
-impl TokenWeights {
-    /// Weights whose mean is about 1.
-    pub fn of(self, squared_norms: &[f32], first_tokens: impl IntoIterator<Item = usize>) -> Vec<f32> {
-        let mut weights: Vec<f32> = squared_norms.iter().map(|norm| norm.powf(self.power)).collect();
-        let mean = weights.iter().map(|&weight| f64::from(weight)).sum::<f64>() / weights.len() as f64;
-        let usable = mean > 0.0 && mean.is_finite();
-        weights.iter_mut().for_each(|weight| *weight = if usable { (f64::from(*weight) / mean) as f32 } else { 1.0 });
-        first_tokens.into_iter().for_each(|token| weights[token] = weights[token].max(self.first_token_floor));
-        weights
-    }
+/// How much each token should count in a [`Hessian`](crate::Hessian): its squared gradient norm to this `power`,
+/// scaled to a mean of 1. One sampled label per position makes the norms noisy, and a power below 1 tames that.
+pub fn token_weights(squared_norms: &[f32], power: f32) -> Vec<f32> {
+    let weights: Vec<f32> = squared_norms.iter().map(|norm| norm.powf(power)).collect();
+    let mean = weights.iter().map(|&weight| f64::from(weight)).sum::<f64>() / weights.len() as f64;
+    let usable = mean > 0.0 && mean.is_finite();
+    weights.iter().map(|&weight| if usable { (f64::from(weight) / mean) as f32 } else { 1.0 }).collect()
 }
