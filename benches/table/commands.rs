@@ -67,24 +67,35 @@ const TINY_JOBS: [(&str, &[Peer]); 2] =
 
 impl Peer {
     fn run(&self, folder: &Path, ours: Usage) -> Result<String> {
-        let (name, seconds, shown) = match self {
+        let (name, usage) = match self {
             Self::None => return Ok(String::new()),
-            Self::CopyAndHash => {
-                let (files, started) = (fs::read_dir(folder.join("hf"))?, Instant::now());
-                for path in files.flatten().map(|entry| entry.path()).filter(|path| path.is_file()) {
-                    fs::copy(&path, folder.join("copy"))?;
-                    FileDigest::of(&path)?;
-                }
-                let seconds = started.elapsed().as_secs_f64();
-                ("copy and hash", seconds, format!("{seconds:.2} s"))
-            }
+            Self::CopyAndHash => ("copy and hash", measure::warm(|| copy_and_hash(folder))?),
             Self::Program(name, line) => {
-                let usage = measure::program(Command::new(line[0]).args(&line[1..]).current_dir(folder))?;
-                (*name, usage.seconds, usage.to_string())
+                let run = || {
+                    remove(&folder.join("mlx_model"))?;
+                    measure::program(Command::new(line[0]).args(&line[1..]).current_dir(folder))
+                };
+                (*name, measure::warm(run)?)
             }
         };
-        Ok(format!("{name} {shown} ({:.1}×)", seconds / ours.seconds))
+        Ok(format!("{name} {usage} ({:.1}×)", usage.seconds / ours.seconds))
     }
+}
+
+fn copy_and_hash(folder: &Path) -> Result<Usage> {
+    let (files, started) = (fs::read_dir(folder.join("hf"))?, Instant::now());
+    for path in files.flatten().map(|entry| entry.path()).filter(|path| path.is_file()) {
+        fs::copy(&path, folder.join("copy"))?;
+        FileDigest::of(&path)?;
+    }
+    let seconds = started.elapsed().as_secs_f64();
+    fs::remove_file(folder.join("copy"))?;
+    Ok(Usage { seconds, peak_bytes: None })
+}
+
+/// Takes an earlier run's output folder away.
+fn remove(output: &Path) -> std::io::Result<()> {
+    if output.is_dir() { fs::remove_dir_all(output) } else { Ok(()) }
 }
 
 fn rows<'a>(name: &str, inputs: [PathBuf; 3], jobs: impl Iterator<Item = &'a (&'a str, &'a [Peer])>) -> Result<()> {
@@ -95,7 +106,11 @@ fn rows<'a>(name: &str, inputs: [PathBuf; 3], jobs: impl Iterator<Item = &'a (&'
     }
     for (job, peers) in jobs {
         let run = |threads: usize| {
-            measure::quantloom(folder, &format!("{} --threads {threads}", job.replace("{}", &threads.to_string())))
+            let job = job.replace("{}", &threads.to_string());
+            measure::warm(|| {
+                job.split(" -o ").skip(1).try_for_each(|output| remove(&folder.join(output)))?;
+                measure::quantloom(folder, &format!("{job} --threads {threads}"))
+            })
         };
         let (one, all) = (run(1)?, run(rayon::current_num_threads().max(2))?);
         let failed = |error| {

@@ -48,9 +48,9 @@ impl Limits {
     fn describe(&self, work: Work, seconds: f64) -> String {
         let rate = |count: usize| count as f64 / seconds;
         match work {
-            Work::Values(n) => format!("{:.0} M/s ({:.1}%)", rate(n) / 1e6, 100.0 * rate(n) / self.values),
+            Work::Values(n) => format!("{:.0} M/s ({:.2}%)", rate(n) / 1e6, 100.0 * rate(n) / self.values),
             Work::Products(n) => format!("{:.0} GFLOP/s ({:.0}%)", rate(n) / 5e8, 100.0 * rate(n) / self.products),
-            Work::Call => format!("{:.3} ms", 1e3 * seconds),
+            Work::Call => format!("{:.2?}", std::time::Duration::from_secs_f64(seconds)),
         }
     }
 }

@@ -23,14 +23,22 @@ pub fn fastest(run: impl Fn()) -> f64 {
 #[derive(Clone, Copy)]
 pub struct Usage {
     pub seconds: f64,
-    pub peak_bytes: u64,
+    pub peak_bytes: Option<u64>,
 }
 
 impl fmt::Display for Usage {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let digits = if self.seconds < 10.0 { 2 } else { 1 };
-        write!(f, "{:.digits$} s, {} MiB", self.seconds, self.peak_bytes >> 20)
+        write!(f, "{:.digits$} s", self.seconds)?;
+        self.peak_bytes.map_or(Ok(()), |bytes| write!(f, ", {} MiB", bytes >> 20))
     }
+}
+
+/// The faster of two runs, unless the first is long. A first run also pays for cold caches and untouched memory.
+pub fn warm(run: impl Fn() -> Result<Usage>) -> Result<Usage> {
+    let first = run()?;
+    let second = if first.seconds < 12.0 { run()? } else { first };
+    Ok(if second.seconds < first.seconds { second } else { first })
 }
 
 /// Runs a program, and fails with the end of its messages if it does.
@@ -41,7 +49,7 @@ pub fn program(command: &mut Command) -> Result<Usage> {
         let messages = std::fs::read_to_string(log)?;
         return Err(format!("{command:?} failed: {}", messages.lines().last().unwrap_or_default()).into());
     }
-    Ok(Usage { seconds: started.elapsed().as_secs_f64(), peak_bytes: ended.rusage.maxrss })
+    Ok(Usage { seconds: started.elapsed().as_secs_f64(), peak_bytes: Some(ended.rusage.maxrss) })
 }
 
 /// Runs the command in `folder`. Each word of `line` is one argument.

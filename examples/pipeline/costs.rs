@@ -64,9 +64,9 @@ fn role_weight(model: &Model, tensor: &Tensor) -> f64 {
     by_role * tensor.layer.map_or(1.0, |layer| 0.6 + 4.0 * (layer as f64 / model.layers as f64 - 0.55).powi(2))
 }
 
-/// The factor on value and output projections up to the layer that builds the attention sink. A first token attends
-/// only to itself, and where those are coarse, a few in a hundred get no sink and ruin their whole window. That is a
-/// cliff, so no gradient shows it.
+/// The factor on value and output projections up to a layer whose experts build the attention sink. A first token
+/// attends only to itself, and where those are coarse, a few in a hundred are routed past the sink's expert and ruin
+/// their whole window. That is a cliff, so no gradient shows it. A dense layer has none.
 const BEFORE_SINK: f64 = 6.0;
 /// Without compensation, 2-bit rows shrink and the shrinkage adds up over layers, which no squared error shows.
 const UNCOMPENSATED_2_BITS: f64 = 2.0;
@@ -84,11 +84,11 @@ impl CostTable {
         };
         let matrices: Vec<&Tensor> = matrices(source.model()).collect();
         let model = source.model();
-        let sink = statistics.sink_block(model)?.and_then(|block| model[model.blocks[block].norm].layer);
+        let sink = statistics.sink_block(model)?.map(|block| &model[model.blocks[block].branches[0].output]);
+        let sink = sink.filter(|output| output.experts() > 1).and_then(|output| output.layer);
         runtime.progress.stage("pricing formats", matrices.len() as u64);
         let price = |tensor: &Tensor| {
             let mut costs = tensor_costs(source, statistics, tensor, unit, recipe)?;
-
             let feeds_sink = matches!(tensor.role, Role::AttnV | Role::AttnOut) && tensor.layer <= sink;
             for Cost { format, cost } in costs.iter_mut().filter(|_| unit != Unit::Raw) {
                 *cost *= if feeds_sink { BEFORE_SINK } else { 1.0 };

@@ -18,7 +18,7 @@ use crate::{Error, Result, Runtime, Source, Text, Trial, drafts};
 
 const MIN_BATCH_ROWS: usize = 64;
 /// Positions whose logits one thread holds, a band of the vocabulary wide.
-const LOGIT_ROWS: usize = 256;
+const LOGIT_ROWS: usize = 512;
 
 /// How to score.
 #[derive(Clone, Debug, Default)]

@@ -1,11 +1,11 @@
 //! Rounding that passes each error on to the columns, and optionally the rows, not yet rounded.
 
 use fearless_simd::{Level, dispatch};
-use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, ArrayView2, Axis, s};
 use rayon::prelude::*;
 
 use crate::feedback::{Feedback, importance_order};
+use crate::product::{add_product, product};
 use crate::search::{BAND, Band};
 use crate::{Dtype, Error, Format, Packed};
 
@@ -108,7 +108,7 @@ impl Compensator {
     /// If `error` is not as wide as the Hessian.
     pub fn row_costs(&self, error: ArrayView2<f32>) -> Vec<f32> {
         let error = error.select(Axis(1), &self.columns.order);
-        (error.dot(&self.columns.hessian) * error).sum_axis(Axis(1)).to_vec()
+        (product(error.view(), self.columns.hessian.view()) * error).sum_axis(Axis(1)).to_vec()
     }
 
     /// Rounds `weights`.
@@ -174,13 +174,7 @@ fn round_panel(
         let rows: Vec<usize> = rows.iter().map(|row| first_row + row).collect();
         let original = weights.select(Axis(0), &rows);
         let mut targets = original.clone();
-        general_mat_mul(
-            1.0,
-            &panel.lower.slice(s![start..end, ..start]),
-            &errors.slice(s![..start, ..]),
-            1.0,
-            &mut targets,
-        );
+        add_product(panel.lower.slice(s![start..end, ..start]), errors.slice(s![..start, ..]), targets.view_mut());
         let packed = round_band(targets.view());
         errors.slice_mut(s![start..end, ..]).assign(&(original - packed.decode()));
         (rows, packed)

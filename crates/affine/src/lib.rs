@@ -6,6 +6,7 @@ mod format;
 mod grid;
 mod lanes;
 mod packed;
+mod product;
 mod rounding;
 mod search;
 

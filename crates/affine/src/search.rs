@@ -1,12 +1,12 @@
 //! The kernel of compensated rounding: one band of rows, one row per lane, columns in the feedback's order.
 
 use fearless_simd::prelude::*;
-use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, ArrayView2, s};
 
 use crate::feedback::Feedback;
 use crate::grid::{Best, Grid, Groups, LineFit, nearest_code};
 use crate::lanes::{Floats, LANES, MAX_GROUP, pack, splat};
+use crate::product::{add_product, product};
 use crate::rounding::normalized;
 use crate::{Dtype, Effort, Format, Packed};
 
@@ -106,7 +106,7 @@ impl Band<'_> {
         let (start, zero) = (index * group, splat(simd, 0.0));
         let mut aimed = state.targets.slice(s![start..start + group, ..]).to_owned();
         let earlier = self.columns.lower.slice(s![start..start + group, ..start]);
-        general_mat_mul(1.0, &earlier, &state.errors.slice(s![..start, ..]), 1.0, &mut aimed);
+        add_product(earlier, state.errors.slice(s![..start, ..]), aimed.view_mut());
 
         let (mut targets, mut importance) = (Vec::with_capacity(group), Vec::with_capacity(group));
         for (j, pivot) in normalized(&self.columns.pivots[start..start + group]).enumerate() {
@@ -176,8 +176,7 @@ impl Band<'_> {
     fn refine_group<S: Simd>(&self, simd: S, state: &mut State<S>, index: usize) {
         let (group, top, hessian) = (self.format.group(), self.format.top_code(), &self.columns.hessian);
         let (start, zero) = (index * group, splat(simd, 0.0));
-        let pull = hessian.slice(s![start..start + group, ..]).dot(&state.errors);
-        let pull = pull.as_standard_layout().into_owned();
+        let pull = product(hessian.slice(s![start..start + group, ..]), state.errors.view());
         let (grids, codes) = (&mut state.grids[index], &mut state.codes[start..start + group]);
         let mut changes = vec![[zero; WIDE]; group];
         for j in 0..group {
@@ -214,7 +213,7 @@ impl Band<'_> {
 
     #[inline(always)]
     fn restore_gain<S: Simd>(&self, simd: S, state: &mut State<S>) {
-        let weighted = self.columns.hessian.dot(&state.targets).as_standard_layout().into_owned();
+        let weighted = product(self.columns.hessian.view(), state.targets.view());
         let (mut energy, mut lost) = ([splat(simd, 0.0); WIDE], [splat(simd, 0.0); WIDE]);
         for position in 0..weighted.nrows() {
             let weighted = load(simd, &weighted, position);

@@ -80,8 +80,12 @@ impl Net<'_> {
         [q..q + key_dim, q + key_heads * key_dim..q + (key_heads + 1) * key_dim, v..v + value_dim]
     }
 
-    fn head<'m>(&self, mixed: &'m Matrix, head: usize, rows: Range<usize>) -> Head<'m> {
-        let [queries, keys, values] = self.columns(head).map(|columns| mixed.slice(s![rows.clone(), columns]));
+    fn head(&self, mixed: &Matrix, head: usize, rows: Range<usize>) -> Head {
+        let [queries, keys, values] = self.columns(head).map(|columns| {
+            let mut values = Vec::with_capacity(rows.len() * columns.len());
+            rows.clone().for_each(|token| values.extend_from_slice(&row(mixed, token)[columns.clone()]));
+            Matrix::from_shape_vec((rows.len(), columns.len()), values).expect("one row each")
+        });
         let softplus = |x: f32| x.max(0.0) + (-x.abs()).exp().ln_1p();
         let decay = |token| (-self.rates[head] * softplus(self.a[[token, head]] + self.dt_bias[head])).exp();
         Head {

@@ -19,8 +19,6 @@ mod runner;
 mod spill;
 mod tape;
 
-#[cfg(target_os = "macos")]
-use accelerate_src as _;
 pub use batch::{Batch, Carry, Segment};
 #[cfg(feature = "cuda")]
 pub use cuda::uses_gpu;

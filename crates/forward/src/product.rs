@@ -1,5 +1,7 @@
 //! The one matrix product of this crate, and what computes it on each kind of machine.
 
+#[cfg(target_os = "macos")]
+use accelerate_src as _;
 use gemmkit_ndarray::{Parallelism, gemm};
 use half::bf16;
 use ndarray::{Array2, ArrayView2, ArrayViewMut2};
@@ -9,12 +11,18 @@ use crate::kernels::{kernels, row};
 
 /// With a shorter side than this, converting to bfloat16 costs more than it saves.
 const LEAST_HALF_SIDE: usize = 96;
+const FEW_ROWS: usize = 256;
 
 /// `out = factor * a b + keep * out`, on the calling thread.
 pub(crate) fn product(factor: f32, a: ArrayView2<f32>, b: ArrayView2<f32>, keep: f32, mut out: ArrayViewMut2<f32>) {
     if cfg!(target_os = "macos") {
         // There, ndarray calls Accelerate, which alone reaches the matrix units.
         ndarray::linalg::general_mat_mul(factor, &a, &b, keep, &mut out);
+    } else if a.nrows() <= FEW_ROWS && a.ncols() >= 4 * FEW_ROWS && b.strides()[0] == 1 {
+        // Computed transposed, it is the few rows that get rearranged, and the many columns are read where they lie.
+        let mut result = Array2::zeros((b.ncols(), a.nrows()));
+        gemm(factor, &b.t(), &a.t(), 0.0, &mut result, Parallelism::Serial);
+        out.zip_mut_with(&result.t(), |out, result| *out = result + keep * *out);
     } else {
         gemm(factor, &a, &b, keep, &mut out, Parallelism::Serial);
     }

@@ -2,20 +2,20 @@ use faer::dyn_stack::{MemBuffer, MemStack};
 use faer::linalg::cholesky::llt::factor::{cholesky_in_place, cholesky_in_place_scratch};
 use faer::linalg::triangular_solve::{solve_lower_triangular_in_place, solve_upper_triangular_in_place};
 use faer::{MatMut, Par};
-use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, ArrayView2, Axis, aview1, s};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::predict::median;
+use crate::product::add_product;
 
-/// Rows per task. It is fixed, so that sums do not depend on the thread count.
+/// Columns per task. It is fixed, so that sums do not depend on the thread count.
 const BAND: usize = 128;
 
 /// The weighted sum of `xᵀ x` over inputs `x`, and optionally of `tᵀ x` for targets `t` to regress on them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hessian {
-    /// Only the bands up to the diagonal are kept current.
+    /// Only the bands from the diagonal down are kept current.
     lower: Array2<f32>,
     cross: Option<Array2<f32>>,
     weight: f64,
@@ -34,16 +34,15 @@ impl Hessian {
     /// If the sizes do not fit each other or earlier calls.
     pub fn add(&mut self, inputs: ArrayView2<f32>, weights: &[f32], targets: Option<ArrayView2<f32>>) {
         let weighted = &inputs * &aview1(weights).insert_axis(Axis(1));
-        self.lower.axis_chunks_iter_mut(Axis(0), BAND).into_par_iter().enumerate().for_each(|(index, mut band)| {
-            let (start, end) = (index * BAND, index * BAND + band.nrows());
-            let (left, right) = (inputs.slice(s![.., start..end]), weighted.slice(s![.., ..end]));
-            general_mat_mul(1.0, &left.t(), &right, 1.0, &mut band.slice_mut(s![.., ..end]));
+        let bands = self.lower.axis_chunks_iter_mut(Axis(1), BAND).into_par_iter().with_max_len(1);
+        bands.zip(weighted.axis_chunks_iter(Axis(1), BAND)).enumerate().for_each(|(index, (band, weighted))| {
+            add_product(inputs.slice(s![.., index * BAND..]).t(), weighted, band.slice_move(s![index * BAND.., ..]));
         });
         if let Some(targets) = targets {
             let cross = self.cross.get_or_insert_with(|| Array2::zeros((targets.ncols(), inputs.ncols())));
-            let bands = cross.axis_chunks_iter_mut(Axis(0), 2 * BAND).into_par_iter();
-            bands.zip(targets.axis_chunks_iter(Axis(1), 2 * BAND)).for_each(|(mut band, targets)| {
-                general_mat_mul(1.0, &targets.t(), &weighted, 1.0, &mut band);
+            let bands = cross.axis_chunks_iter_mut(Axis(1), BAND).into_par_iter();
+            bands.zip(weighted.axis_chunks_iter(Axis(1), BAND)).for_each(|(band, weighted)| {
+                add_product(targets.t(), weighted, band);
             });
         }
         self.weight += weights.iter().map(|&weight| f64::from(weight)).sum::<f64>();

@@ -5,6 +5,7 @@ mod hessian;
 mod importance;
 mod legacy;
 mod predict;
+mod product;
 mod sensitivity;
 
 pub use exchange::{Array, Arrays, entry_name};
