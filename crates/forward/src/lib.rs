@@ -3,8 +3,6 @@
 mod attention;
 mod backward;
 mod batch;
-#[cfg(feature = "cuda")]
-mod cuda;
 mod delta;
 mod head;
 mod kernels;
@@ -20,8 +18,6 @@ mod spill;
 mod tape;
 
 pub use batch::{Batch, Carry, Segment};
-#[cfg(feature = "cuda")]
-pub use cuda::uses_gpu;
 pub use head::HeadBand;
 pub use memory::working_bytes;
 pub use ndarray;

@@ -28,7 +28,7 @@ pub(crate) fn product(factor: f32, a: ArrayView2<f32>, b: ArrayView2<f32>, keep:
     }
 }
 
-/// [`product`] with weights as `b`, which is large enough to be worth a GPU or, if `precision` allows, bfloat16.
+/// [`product`] with weights as `b`, in bfloat16 if `precision` allows it and that is faster.
 pub(crate) fn weight_product(
     precision: Precision,
     factor: f32,
@@ -37,10 +37,6 @@ pub(crate) fn weight_product(
     keep: f32,
     mut out: ArrayViewMut2<f32>,
 ) {
-    #[cfg(feature = "cuda")]
-    if let Some(result) = crate::cuda::product(a, b) {
-        return out.zip_mut_with(&result, |out, result| *out = factor * result + keep * *out);
-    }
     let shortest = a.nrows().min(a.ncols()).min(b.ncols());
     if precision == Precision::Exact || shortest < LEAST_HALF_SIDE || !multiplies_halves() {
         return product(factor, a, b, keep, out);
