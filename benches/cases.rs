@@ -78,7 +78,7 @@ fn checkpoint() -> Vec<Case> {
     let shards = staging.shards(&Layout::new(specs, Layout::SHARD_BYTES)).unwrap();
     shards.write("w", 0, &vec![0x3f80u16; BAND]).unwrap();
     staging.commit(shards).unwrap();
-    let reader = Reader::open(&folder.path().join("model")).unwrap();
+    let reader = Reader::open(folder.path().join("model")).unwrap();
     vec![banded("checkpoint: read BF16", BAND, move |out| reader.read_f32("w", 0, out))]
 }
 
