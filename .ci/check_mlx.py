@@ -24,9 +24,9 @@ MOE, DENSE = FIXTURES / "qwen35moe", FIXTURES / "qwen35"
 MOE_GGUF = MOE / "gguf/tiny-qwen35moe-Q8_0-00001-of-00003.gguf"
 
 
-def quantloom(*arguments: object) -> Any:
+def quantloom(*arguments: object, status: int = 0) -> Any:
     done = subprocess.run([sys.argv[1], *map(str, arguments), "--json"], capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == status, done.stdout + done.stderr
     return json.loads(done.stdout)
 
 
@@ -128,7 +128,10 @@ def check_a_graft_leaves_an_mlx_lm_build_as_good(out: Path) -> None:
     build = out.with_name("theirs")
     mlx_lm.convert(str(MOE / "hf"), str(build), quantize=True, q_bits=8)
     before = oracle_kl(MOE, build)
-    assert quantloom("verify", build)["passed"]
+    # mlx_lm drops the head, but leaves the config's word for it.
+    assert quantloom("verify", build, status=1)["problems"] == [
+        "config.json declares an MTP head, but no shard holds one"
+    ]
     quantloom("graft", build, "--from", MOE / "gguf/mtp-tiny-qwen35moe-Q8_0.gguf")
     found = quantloom("inspect", build)
     assert found["mtp_head"] and not found["problems"] and quantloom("verify", build)["passed"], found
