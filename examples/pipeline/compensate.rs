@@ -70,6 +70,7 @@ pub(crate) fn round_trunk(
     save: &dyn Fn(Position) -> Result<()>,
 ) -> Result<()> {
     let (model, text) = (writer.source.model(), &calibration.sweeps);
+    let tuning = &tuning.for_tokens(text.tokens());
     let sink = calibration.statistics().sink_block(model)?.unwrap_or(0);
     let count = tuning.first_tokens.min(model.vocabulary).min(text.tokens() / 4) * usize::from(sink > 0);
     // A vocabulary starts with its commonest tokens, so these are all the early ones and ever fewer of the later.

@@ -201,6 +201,13 @@ impl Default for Tuning {
 }
 
 impl Tuning {
+    /// These settings for a calibration of `tokens`. Hessians from under 16,384 are noisy, and are damped further.
+    pub(crate) fn for_tokens(self, tokens: usize) -> Self {
+        let scarcity = (16_384.0 / tokens as f32).max(1.0);
+        let output_damping = self.output_damping.map(|damping| damping * scarcity);
+        Self { damping: self.damping * scarcity.sqrt(), output_damping, ..self }
+    }
+
     pub(crate) fn effort(&self) -> Effort {
         Effort { grids: self.grids, sweeps: self.sweeps, restore_gain_to_bits: self.restore_gain_to_bits }
     }
