@@ -6,9 +6,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::arch::{Model, Weights};
-use crate::error::At;
-
 use crate::checkpoint::FileDigest;
+use crate::error::At;
 use crate::trial::{is_built_in_suite, load_suite, tokens_sha256};
 use crate::{CalibrationText, Error, Recipe, Result, Runtime, Source, Text, checkpoint};
 
@@ -163,15 +162,9 @@ fn take_evenly<T>(items: Vec<T>, count: usize) -> (Vec<T>, Vec<T>) {
 }
 
 fn file_tokens(text: &Text, path: &Path) -> Result<Vec<u32>> {
-    let mut tokens = Vec::new();
-    match if is_built_in_suite(path) {
-        "json".into()
-    } else {
-        path.extension().unwrap_or_default().to_ascii_lowercase()
-    }
-    .to_str()
-    {
-        Some("json") => {
+    let (extension, mut tokens) = (path.extension().unwrap_or_default().to_ascii_lowercase(), Vec::new());
+    match extension.to_str() {
+        kind if kind == Some("json") || is_built_in_suite(path) => {
             for case in load_suite(path)?.calibration_cases().map(|case| case.case()) {
                 tokens.extend(text.case(case).map_err(|error| format!("case {:?}: {error}", case.id)).at(path)?.0);
             }

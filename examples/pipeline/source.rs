@@ -139,16 +139,18 @@ impl Source {
         &self.path
     }
 
+    fn containers(&self) -> impl Iterator<Item = &Container> {
+        [&self.trunk].into_iter().chain(self.separate_head.iter().map(|(_, head)| head)).map(Bound::store)
+    }
+
     /// Every file that weights are read from.
     pub fn weight_files(&self) -> Vec<&Path> {
-        let containers = [&self.trunk].into_iter().chain(self.separate_head.iter().map(|(_, head)| head));
-        containers.flat_map(|bound| bound.store().paths()).collect()
+        self.containers().flat_map(Container::paths).collect()
     }
 
     /// Those, and the config and tokenizer files that go with them.
     pub(crate) fn files(&self) -> Vec<PathBuf> {
-        let containers = [&self.trunk].into_iter().chain(self.separate_head.iter().map(|(_, head)| head));
-        containers.flat_map(|bound| bound.store().all_paths()).collect()
+        self.containers().flat_map(Container::all_paths).collect()
     }
 
     /// The stored size of the trunk's tensors.
