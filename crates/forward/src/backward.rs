@@ -47,7 +47,7 @@ impl Runner<'_> {
             if let Some(site) = branch.gate.tensor().map(Site::from) {
                 let at_logits = gate_backward(&branch.gate, &logits, &routes, &at_weights);
                 self.observer.gradients(site, batch, &Route::all(states.nrows()), 0, normed.view(), at_logits.view());
-                self.project_backward(site, at_logits.view(), &mut at_normed)?;
+                self.project_backward(site, 0, at_logits.view(), &mut at_normed)?;
             }
         }
         Ok(gradients + self.norm_backward(block.norm, states, at_normed)?)
@@ -68,7 +68,7 @@ impl Runner<'_> {
         let inner = self.core(&branch.core, batch, parts.clone(), &mut Carry::default())?;
 
         let mut at_inner = Matrix::zeros(inner.dim());
-        self.project_backward(site(branch.output), at_output.view(), &mut at_inner)?;
+        self.project_backward(site(branch.output), 0, at_output.view(), &mut at_inner)?;
         let at_weights = (0..inner.nrows()).map(|token| dot(row(&at_inner, token), row(&inner, token))).collect();
         let weights = aview1(&route.weights).insert_axis(Axis(1));
         at_inner *= &weights;
@@ -96,7 +96,7 @@ impl Runner<'_> {
         let mut at_inputs = Matrix::zeros(inputs.dim());
         for (&tensor, at_part) in branch.inputs.iter().zip(&at_parts) {
             let observe = || self.observer.gradients(site(tensor), batch, route, 0, inputs.view(), at_part.view());
-            rayon::join(observe, || self.project_backward(site(tensor), at_part.view(), &mut at_inputs)).1?;
+            rayon::join(observe, || self.project_backward(site(tensor), 0, at_part.view(), &mut at_inputs)).1?;
         }
         Ok((at_inputs, at_weights))
     }

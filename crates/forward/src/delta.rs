@@ -172,7 +172,7 @@ impl Runner<'_> {
         carry: &mut Carry,
     ) -> Result<Matrix, Error> {
         if batch.past() > 0 && carry.states.is_empty() {
-            return Err(Error::Unsupported("a sequence that was cut needs the same Carry throughout".into()));
+            return Err(Error::lost_carry());
         }
         let (net, epsilon) = (self.net(settings, a, b)?, self.model().epsilon);
         let mixed = net.activate_and_normalize(net.convolve(batch, qkv, &carry.convolution));

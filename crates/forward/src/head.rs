@@ -6,21 +6,22 @@ use ndarray::ArrayView2;
 use rayon::prelude::*;
 
 use crate::kernels::{exponentiate, largest, rows_mut};
-use crate::linear::{bands, product_by_tokens};
-use crate::{Batch, Error, Matrix, Precision, Route, Runner};
+use crate::linear::{apply, bands};
+use crate::product::{Operand, Put};
+use crate::{Batch, Error, Matrix, Route, Runner};
 
 /// The head's weights for a range of tokens.
 pub struct HeadBand {
-    weights: Matrix,
+    weights: Operand,
+    tokens: usize,
     scale: f32,
-    precision: Precision,
 }
 
 impl HeadBand {
     /// The logits of those tokens, for final normed states.
     pub fn logits(&self, states: ArrayView2<f32>) -> Matrix {
-        let mut logits = Matrix::zeros((states.nrows(), self.weights.nrows()));
-        product_by_tokens(self.precision, self.scale, states, self.weights.t(), 0.0, logits.view_mut());
+        let mut logits = Matrix::zeros((states.nrows(), self.tokens));
+        apply(states, &self.weights, Put::Scaled(self.scale), logits.view_mut());
         logits
     }
 }
@@ -61,11 +62,8 @@ impl Runner<'_> {
     /// # Errors
     /// If they cannot be read.
     pub fn head_band(&self, tokens: Range<usize>) -> Result<HeadBand, Error> {
-        Ok(HeadBand {
-            weights: self.band(self.model().head.into(), tokens)?,
-            scale: self.model().logit_scale,
-            precision: self.precision,
-        })
+        let model = self.model();
+        Ok(HeadBand { tokens: tokens.len(), weights: self.band(model.head.into(), tokens)?, scale: model.logit_scale })
     }
 
     /// All logits of some final normed states. Prefer [`head_band`](Self::head_band) for more than a few.
@@ -124,28 +122,9 @@ impl Runner<'_> {
                     .iter_mut()
                     .for_each(|value| *value = if value.abs() < 1e-12 { 0.0 } else { *value * band.scale });
             });
-            rayon::join(
-                || {
-                    self.observer.gradients(
-                        model.head.into(),
-                        batch,
-                        &route,
-                        tokens.start,
-                        normed.view(),
-                        at_logits.view(),
-                    )
-                },
-                || {
-                    product_by_tokens(
-                        self.precision,
-                        1.0,
-                        at_logits.view(),
-                        band.weights.view(),
-                        1.0,
-                        at_normed.view_mut(),
-                    )
-                },
-            );
+            let (site, at_logits) = (model.head.into(), at_logits.view());
+            let observe = || self.observer.gradients(site, batch, &route, tokens.start, normed.view(), at_logits);
+            rayon::join(observe, || self.project_backward(site, tokens.start, at_logits, &mut at_normed)).1?;
         }
         Ok((
             draws.iter().map(|draw| draw.label as u32).collect(),

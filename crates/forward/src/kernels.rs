@@ -74,7 +74,20 @@ pub(crate) fn inner_product(a: &[f32], b: &[f32]) -> f32 {
     reduce(a, b, 0.0, |a, b| a * b, |a, b| a + b)
 }
 
+/// The nearest bfloat16, ties to even.
+#[inline(always)]
+pub(crate) fn half_bits(value: f32) -> u16 {
+    let bits = value.to_bits();
+    (bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16
+}
+
 kernels! {
+    pub(crate) fn halve(values: &[f32], halves: &mut [u16]) {
+        for (half, &value) in halves.iter_mut().zip(values) {
+            *half = half_bits(value);
+        }
+    }
+
     pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
         inner_product(a, b)
     }

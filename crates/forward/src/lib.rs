@@ -59,3 +59,9 @@ pub enum Error {
         source: std::io::Error,
     },
 }
+
+impl Error {
+    fn lost_carry() -> Self {
+        Self::Unsupported("a sequence that was cut needs the same Carry throughout".into())
+    }
+}

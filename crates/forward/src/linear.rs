@@ -6,43 +6,39 @@ use ndarray::{ArrayView2, ArrayViewMut2, Axis, aview1, s};
 use quantloom_arch::Role;
 use rayon::prelude::*;
 
-use crate::product::weight_product;
+use crate::product::{COLUMNS, Operand, Put};
 use crate::{Error, Matrix, Precision, Runner, Site};
 
-/// The most weight rows and tokens in one product. They are fixed, so that sums do not depend on the thread count.
+/// The most weight rows in one product.
 pub(crate) const BAND_ROWS: usize = 512;
-const TOKENS: usize = 1024;
 
-/// The size of equal pieces of at most `most` that cover `total`.
-fn piece(total: usize, most: usize) -> usize {
-    total.div_ceil(total.div_ceil(most).max(1)).next_multiple_of(16)
-}
-
-/// [`weight_product`], in parallel over tokens.
-pub(crate) fn product_by_tokens(
-    precision: Precision,
-    factor: f32,
-    a: ArrayView2<f32>,
-    b: ArrayView2<f32>,
-    keep: f32,
-    mut out: ArrayViewMut2<f32>,
-) {
-    let tokens = piece(a.nrows().max(1), TOKENS);
-    let pieces = out.axis_chunks_iter_mut(Axis(0), tokens).into_par_iter().zip(a.axis_chunks_iter(Axis(0), tokens));
-    pieces.for_each(|(out, a)| weight_product(precision, factor, a, b, keep, out));
+/// The size of nearly equal bands of at most `most` rows that cover `rows`.
+fn band_size(rows: usize, most: usize) -> usize {
+    rows.div_ceil(rows.div_ceil(most).max(1)).next_multiple_of(COLUMNS)
 }
 
 pub(crate) fn bands(rows: usize) -> impl Iterator<Item = Range<usize>> {
-    let size = piece(rows, BAND_ROWS);
+    let size = band_size(rows, BAND_ROWS);
     (0..rows).step_by(size).map(move |start| start..rows.min(start + size))
 }
 
+/// `inputs` times `weights`, in parallel over tokens.
+pub(crate) fn apply(inputs: ArrayView2<f32>, weights: &Operand, put: Put, mut out: ArrayViewMut2<f32>) {
+    let pieces = out.axis_chunks_iter_mut(Axis(0), Operand::ROWS).into_par_iter();
+    let pieces = pieces.zip(inputs.axis_chunks_iter(Axis(0), Operand::ROWS)).with_max_len(1);
+    pieces.for_each(|(out, inputs)| weights.multiply(inputs, [0, 0], put, out));
+}
+
 impl Runner<'_> {
-    pub(crate) fn band(&self, site: Site, rows: Range<usize>) -> Result<Matrix, Error> {
+    /// Some rows of a matrix, as the operand that takes inputs to those outputs.
+    pub(crate) fn band(&self, site: Site, rows: Range<usize>) -> Result<Operand, Error> {
         let tensor = &self.model()[site.tensor];
-        let first = tensor.expert_rows(site.expert).start;
-        let values = self.weights.rows(site.tensor, first + rows.start..first + rows.end)?;
-        Ok(Matrix::from_shape_vec((rows.len(), tensor.columns()), values).expect("that many values were read"))
+        let first = tensor.expert_rows(site.expert).start + rows.start;
+        // Rounded logits would tie, and pick other experts.
+        let precision = if tensor.role == Role::Router { Precision::Exact } else { self.precision };
+        Operand::read((tensor.columns(), rows.len()), precision, |part, out| {
+            Ok(self.weights.read_rows(site.tensor, first + part.start..first + part.end, out)?)
+        })
     }
 
     /// Applies one projection, with its bias, to each row of `inputs`.
@@ -64,28 +60,31 @@ impl Runner<'_> {
     /// # Errors
     /// If the weights cannot be read.
     pub fn project_linearly(&self, site: Site, inputs: ArrayView2<f32>) -> Result<Matrix, Error> {
-        let tensor = &self.model()[site.tensor];
-        // Rounded logits would tie, and pick other experts.
-        let precision = if tensor.role == Role::Router { Precision::Exact } else { self.precision };
-        let (mut out, size) = (Matrix::zeros((inputs.nrows(), tensor.outputs())), piece(tensor.outputs(), BAND_ROWS));
+        let outputs = self.model()[site.tensor].outputs();
+        // With few tokens, the weights are the larger side, and a narrow band of them stays in cache.
+        let size = band_size(outputs, (inputs.nrows() / 2).clamp(COLUMNS, BAND_ROWS));
+        let mut out = Matrix::zeros((inputs.nrows(), outputs));
         out.axis_chunks_iter_mut(Axis(1), size).into_par_iter().enumerate().try_for_each(|(index, out)| {
             let band = self.band(site, index * size..index * size + out.ncols())?;
-            product_by_tokens(precision, 1.0, inputs, band.t(), 0.0, out);
+            apply(inputs, &band, Put::Scaled(1.0), out);
             Ok::<_, Error>(())
         })?;
         Ok(out)
     }
 
-    /// Adds the gradient at a projection's inputs to `out`.
+    /// Adds to `out` the gradient at a projection's inputs, given that at its outputs from `first_row` on.
     pub(crate) fn project_backward(
         &self,
         site: Site,
+        first_row: usize,
         gradients: ArrayView2<f32>,
         out: &mut Matrix,
     ) -> Result<(), Error> {
+        let first = self.model()[site.tensor].expert_rows(site.expert).start + first_row;
         for rows in bands(gradients.ncols()) {
-            let band = self.band(site, rows.clone())?;
-            product_by_tokens(self.precision, 1.0, gradients.slice(s![.., rows]), band.view(), 1.0, out.view_mut());
+            let band = self.weights.rows(site.tensor, first + rows.start..first + rows.end)?;
+            let band = ArrayView2::from_shape((rows.len(), out.ncols()), &band).expect("whole rows were read");
+            apply(gradients.slice(s![.., rows]), &Operand::new(band, self.precision), Put::Added, out.view_mut());
         }
         Ok(())
     }

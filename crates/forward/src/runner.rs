@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use crate::kernels::{add_scaled, dot, rms_norm, row, rows_mut, swiglu};
 use crate::routing::waves;
-use crate::{Batch, Carry, Error, Matrix, Observer, Precision, Site, Tape};
+use crate::{Batch, Carry, Error, Matrix, Observer, Precision, Route, Site, Tape};
 
 /// Runs one source of weights. Its methods go from a whole pass down to single projections.
 ///
@@ -107,13 +107,19 @@ impl<'a> Runner<'a> {
         normed: ArrayView2<f32>,
         carry: &mut Carry,
     ) -> Result<Matrix, Error> {
+        let through = |branch: &Branch, route: &Route, carry: &mut Carry| {
+            let inner = self.inner(branch, route.expert, batch, route.gather(normed).view(), carry)?;
+            self.project(Site { tensor: branch.output, expert: route.expert }, inner.view())
+        };
+        if let [branch] = &block.branches[..]
+            && branch.gate.tensor().is_none()
+        {
+            return through(branch, &Route::all(normed.nrows()), carry);
+        }
         let mut sum = Matrix::zeros(normed.dim());
         for branch in &block.branches {
             let routes = self.routes(&branch.gate, normed)?;
-            let output = |route: &crate::Route, carry: &mut Carry| {
-                let inner = self.inner(branch, route.expert, batch, route.gather(normed).view(), carry)?;
-                self.project(Site { tensor: branch.output, expert: route.expert }, inner.view())
-            };
+            let output = |route, carry: &mut Carry| through(branch, route, carry);
             for wave in waves(&routes, normed.nrows()) {
                 let outputs = match wave {
                     [route] => vec![output(route, carry)?],

@@ -4,9 +4,9 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use half::bf16;
 use serde::{Deserialize, Serialize};
 
+use crate::kernels::halve;
 use crate::spill::{Place, Room, Spill};
 use crate::{Error, Matrix};
 
@@ -132,10 +132,7 @@ impl Tape {
         values.truncate(entry.shape.0 * entry.shape.1);
         if precision == Precision::Half {
             let mut halves = vec![0.0; entry.floats()];
-            bytemuck::cast_slice_mut(&mut halves)
-                .iter_mut()
-                .zip(&values)
-                .for_each(|(half, &value)| *half = bf16::from_f32(value));
+            halve(&values, bytemuck::cast_slice_mut(&mut halves));
             values = halves;
         }
         let (bytes, mut shelf) = (size_of_val(&values[..]) as u64, self.shelf());

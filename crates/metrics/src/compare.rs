@@ -1,5 +1,5 @@
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch, f32x8, f64x4, u64x4};
+use fearless_simd::{Level, dispatch, f32x16, f64x8, u64x8};
 use ndarray::ArrayView2;
 use serde::{Deserialize, Serialize};
 
@@ -115,34 +115,34 @@ impl Comparison {
     }
 }
 
-/// Eight logits from `start` on. The padding has no mass.
+/// Sixteen logits from `start` on. The padding has no mass.
 #[inline(always)]
-fn load<S: Simd>(simd: S, logits: &[f32], start: usize) -> f32x8<S> {
+fn load<S: Simd>(simd: S, logits: &[f32], start: usize) -> f32x16<S> {
     let padded = || std::array::from_fn(|lane| logits.get(start + lane).copied().unwrap_or(f32::MIN));
-    f32x8::load_array(simd, logits[start..].first_chunk().copied().unwrap_or_else(padded))
+    f32x16::load_array(simd, logits[start..].first_chunk().copied().unwrap_or_else(padded))
 }
 
 /// `e^x` for `x <= 0`, to 1e-11.
 #[inline(always)]
-fn exp<S: Simd>(x: f64x4<S>) -> f64x4<S> {
+fn exp<S: Simd>(x: f64x8<S>) -> f64x8<S> {
     // Adding 1.5 * 2^52 rounds to a whole number and leaves it in the low mantissa bits.
     const SHIFT: f64 = 6_755_399_441_055_744.0;
     let shifted = x.max(-700.0).mul_add(std::f64::consts::LOG2_E, SHIFT);
     let rest = (shifted - SHIFT).mul_add(-std::f64::consts::LN_2, x.max(-700.0));
-    let mut taylor = f64x4::splat(x.token(), 1.0 / 362_880.0);
+    let mut taylor = f64x8::splat(x.token(), 1.0 / 362_880.0);
     for factorial in [40_320.0, 5040.0, 720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
         taylor = taylor.mul_add(rest, 1.0 / factorial);
     }
-    let exponent: u64x4<S> = (shifted.to_bits() + 1023) << 52;
-    taylor * f64x4::from_bits(exponent)
+    let exponent: u64x8<S> = (shifted.to_bits() + 1023) << 52;
+    taylor * f64x8::from_bits(exponent)
 }
 
 impl Side {
     /// Takes in a band's leaders and target, and returns the factor on earlier sums. `None` if it is not finite.
     #[inline(always)]
     fn scan<S: Simd>(&mut self, simd: S, seen: usize, logits: &[f32], target: Option<u32>) -> Option<f64> {
-        let (mut largest, mut poison, before) = (f32x8::splat(simd, f32::MIN), f32x8::splat(simd, 0.0), self.first);
-        for start in (0..logits.len()).step_by(8) {
+        let (mut largest, mut poison, before) = (f32x16::splat(simd, f32::MIN), f32x16::splat(simd, 0.0), self.first);
+        for start in (0..logits.len()).step_by(16) {
             let values = load(simd, logits, start);
             (largest, poison) = (largest.max(values), poison + values * 0.0);
         }
@@ -168,8 +168,8 @@ impl Running {
         let [ours, theirs] = &mut self.sides;
         let our_factor = ours.scan(simd, seen, reference, self.target).ok_or(Error::NotFinite("reference"))?;
         let their_factor = theirs.scan(simd, seen, candidate, self.target).ok_or(Error::NotFinite("candidate"))?;
-        let [mut our_mass, mut their_mass, mut gap] = [f64x4::splat(simd, 0.0); 3];
-        for start in (0..reference.len()).step_by(8) {
+        let [mut our_mass, mut their_mass, mut gap] = [f64x8::splat(simd, 0.0); 3];
+        for start in (0..reference.len()).step_by(16) {
             let (p, q) = (load(simd, reference, start).widen(), load(simd, candidate, start).widen());
             for (p, q) in [(p.0, q.0), (p.1, q.1)] {
                 let weight = exp(p - f64::from(ours.first));
