@@ -34,15 +34,22 @@ struct Limits {
 
 impl Limits {
     fn of(threads: usize) -> Result<Self> {
-        let pool = ThreadPoolBuilder::new().num_threads(threads).build()?;
-        let rate = |work: fn() -> usize| (threads * work()) as f64 / fastest(|| drop(pool.broadcast(|_| work())));
-        let products = rate(|| dispatch!(Level::new(), simd => multiply_adds(simd)));
-        let values = rate(|| {
+        let mut limits =
+            Self { pool: ThreadPoolBuilder::new().num_threads(threads).build()?, products: 0.0, values: 0.0 };
+        limits.raise();
+        Ok(limits)
+    }
+
+    /// Measures again, and keeps the higher figures.
+    fn raise(&mut self) {
+        let threads = self.pool.current_num_threads();
+        let rate = |work: fn() -> usize| (threads * work()) as f64 / fastest(|| drop(self.pool.broadcast(|_| work())));
+        self.products = self.products.max(rate(|| dispatch!(Level::new(), simd => multiply_adds(simd))));
+        self.values = self.values.max(rate(|| {
             let (from, mut to) = (vec![1f32; 128 << 10], vec![0f32; 128 << 10]);
             (0..256).for_each(|_| black_box(&mut to).copy_from_slice(&from));
             256 * to.len()
-        });
-        Ok(Self { pool, products, values })
+        }));
     }
 
     fn describe(&self, work: Work, seconds: f64) -> String {
@@ -57,15 +64,20 @@ impl Limits {
 
 /// Times the cases whose name holds `part`.
 pub fn table(part: &str) -> Result<()> {
-    let machines = [Limits::of(1)?, Limits::of(rayon::current_num_threads())?];
-    let row = |name: &str, cell: &dyn Fn(&Limits) -> String| {
-        println!("| {name} | {} |", machines.each_ref().map(cell).join(" | "));
-    };
-    println!("| Call | One thread (share of the limit) | {} threads |\n|---|---|---|", rayon::current_num_threads());
-    row("limit: copying f32 values in cache", &|limits| format!("{:.0} M/s", limits.values / 1e6));
-    row("limit: f32 multiply-adds", &|limits| format!("{:.0} GFLOP/s", limits.products / 5e8));
+    let threads = rayon::current_num_threads();
+    let (mut machines, mut timed) = ([Limits::of(1)?, Limits::of(threads)?], Vec::new());
     for case in cases::all().filter(|case| case.name.contains(part)) {
-        row(&case.name, &|limits| limits.describe(case.work, limits.pool.install(|| fastest(&case.run))));
+        let seconds = machines.each_ref().map(|limits| limits.pool.install(|| fastest(&case.run)));
+        timed.push((case.name, case.work, seconds));
+    }
+    // A limit that was measured in a slow moment would flatter every row.
+    machines.iter_mut().for_each(Limits::raise);
+    let row = |name: &str, cell: &dyn Fn(usize) -> String| println!("| {name} | {} | {} |", cell(0), cell(1));
+    println!("| Call | One thread (share of the limit) | {threads} threads |\n|---|---|---|");
+    row("limit: copying f32 values in cache", &|column| format!("{:.0} M/s", machines[column].values / 1e6));
+    row("limit: f32 multiply-adds", &|column| format!("{:.0} GFLOP/s", machines[column].products / 5e8));
+    for (name, work, seconds) in timed {
+        row(&name, &|column| machines[column].describe(work, seconds[column]));
     }
     println!();
     Ok(())

@@ -184,9 +184,8 @@ fn check_comparable(source: &Source, candidates: &[Source], trial: &Trial) -> Re
             source.model().trunk().filter(|tensor| tensor.role != Role::Head || tensor.id == source.model().embedding);
         tensors.map(|tensor| (tensor.name.clone(), tensor.shape.clone())).collect::<HashMap<_, _>>()
     };
-    let (expected, text) = (shapes(source), Text::of(source)?);
-    let sample = text
-        .decode(&trial.cases.iter().flat_map(|case| case.tokens.iter().copied()).take(1 << 16).collect::<Vec<_>>())?;
+    let expected = shapes(source);
+    let sample: Vec<u32> = trial.cases.iter().flat_map(|case| case.tokens.iter().copied()).take(1 << 16).collect();
     for candidate in candidates {
         let found = shapes(candidate);
         if let Some(name) =
@@ -199,7 +198,7 @@ fn check_comparable(source: &Source, candidates: &[Source], trial: &Trial) -> Re
                 format!("it is another model: tensor {name:?} is {theirs} here, and {ours} in the source"),
             ));
         }
-        text.check_same(&Text::of(candidate)?, source.model().vocabulary, &sample)?;
+        Text::check_shared(source, candidate, &sample)?;
     }
     Ok(())
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use serde_json::{Value, json};
 use tokenizers::{EncodeOptions, Override, Tokenizer};
 
+use crate::arch::Weights;
 use crate::companions::{Companions, TOKENIZER, special_token};
 use crate::error::At;
 use crate::metrics::{Case, Prompt, Target};
@@ -24,7 +25,11 @@ impl Text {
     /// # Errors
     /// If the tokenizer is missing or malformed.
     pub fn of(source: &Source) -> Result<Self> {
-        let (companions, path) = (Companions::of(source)?, source.path().to_owned());
+        Self::load(source, Companions::of(source)?)
+    }
+
+    fn load(source: &Source, companions: Companions) -> Result<Self> {
+        let path = source.path().to_owned();
         let tokenizer = tokenizers::from_str(&companions.texts[TOKENIZER])
             .map_err(|error| format!("tokenizer: {error}"))
             .at(&path)?;
@@ -74,11 +79,6 @@ impl Text {
         template.as_str().or(named("tool_use").filter(|_| tools)).or(named("default"))
     }
 
-    /// Whether the model has a chat template.
-    pub fn has_template(&self) -> bool {
-        self.template(false).is_some()
-    }
-
     /// Renders messages through the model's template. `open` adds the start of the assistant's turn.
     ///
     /// # Errors
@@ -121,8 +121,20 @@ impl Text {
         self.tokenizer.decode(tokens, &options).at(&self.path)
     }
 
-    /// Refuses a tokenizer that gives an id another meaning, or that cuts `sample` differently.
-    pub(crate) fn check_same(&self, other: &Self, vocabulary: usize, sample: &str) -> Result<()> {
+    /// Refuses a candidate whose tokenizer gives an id another meaning than the source's, or cuts the text of `sample`
+    /// differently.
+    pub(crate) fn check_shared(source: &Source, candidate: &Source, sample: &[u32]) -> Result<()> {
+        let (ours, theirs) = rayon::join(|| Companions::of(source), || Companions::of(candidate));
+        let (ours, theirs) = (ours?, theirs?);
+        if ours.texts[TOKENIZER] == theirs.texts[TOKENIZER] {
+            return Ok(());
+        }
+        let (ours, theirs) = rayon::join(|| Self::load(source, ours), || Self::load(candidate, theirs));
+        let ours = ours?;
+        ours.check_same(&theirs?, source.model().vocabulary, &ours.decode(sample)?)
+    }
+
+    fn check_same(&self, other: &Self, vocabulary: usize, sample: &str) -> Result<()> {
         let differs =
             |cause| Error::file(&other.path, format!("its tokenizer is not that of {}: {cause}", self.path.display()));
         for id in 0..vocabulary as u32 {

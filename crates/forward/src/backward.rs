@@ -4,7 +4,8 @@ use ndarray::{ArrayView2, Axis, aview1};
 use quantloom_arch::{Block, Branch, Core, TensorId};
 use rayon::prelude::*;
 
-use crate::kernels::{dot, rms_norm_backward, row, rows_mut, swiglu_backward};
+use crate::kernels::{dot, rms_norm_backward, swiglu_backward};
+use crate::matrix::{row, rows_mut};
 use crate::routing::{gate_backward, waves};
 use crate::runner::unpack;
 use crate::{Batch, Carry, Error, Matrix, Route, Runner, Site};

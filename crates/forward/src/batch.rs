@@ -58,6 +58,26 @@ impl Batch {
             .flat_map(|s| (s.position..s.position + s.rows.len()).map(|position| (s.sequence, position)))
     }
 
+    /// Runs of whole segments with at least `rows` rows, apart from the last, each as a batch of its own.
+    pub(crate) fn split(&self, rows: usize) -> impl Iterator<Item = Self> {
+        let mut start = 0;
+        let runs = self.segments.split_inclusive(move |segment| {
+            let full = segment.rows.end - start >= rows;
+            start = if full { segment.rows.end } else { start };
+            full
+        });
+        runs.map(|run| {
+            let (start, end) = (run[0].rows.start, run[run.len() - 1].rows.end);
+            let moved =
+                |segment: &Segment| Segment { rows: segment.rows.start - start..segment.rows.end - start, ..*segment };
+            Self {
+                tokens: self.tokens[start..end].to_vec(),
+                segments: run.iter().map(moved).collect(),
+                first: self.first + start,
+            }
+        })
+    }
+
     /// How many tokens of the first sequence came in earlier batches.
     pub(crate) fn past(&self) -> usize {
         self.segments.first().map_or(0, |segment| segment.position)

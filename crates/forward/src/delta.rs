@@ -6,8 +6,10 @@ use ndarray::{ArrayView2, Axis, s};
 use quantloom_arch::Delta;
 use rayon::prelude::*;
 
-use crate::kernels::{add_product, kernels, rms_norm, rms_norm_backward, row, rows_mut, sigmoid, silu, silu_slope};
-use crate::kernels::{swiglu, swiglu_backward};
+use crate::kernels::{
+    add_product, kernels, rms_norm, rms_norm_backward, sigmoid, silu, silu_slope, swiglu, swiglu_backward,
+};
+use crate::matrix::{row, rows_mut, zeros};
 use crate::recurrence::{self, Head};
 use crate::{Batch, Carry, Error, Matrix, Runner};
 
@@ -43,7 +45,7 @@ impl Net<'_> {
     /// The convolution's output before its activation. `past` holds the inputs from before the batch.
     fn convolve(&self, batch: &Batch, inputs: &Matrix, past: &[f32]) -> Matrix {
         let (positions, width) = (Vec::from_iter(batch.places().map(|(_, position)| position)), inputs.ncols());
-        let mut out = Matrix::zeros(inputs.dim());
+        let mut out = zeros(inputs.dim());
         rows_mut(&mut out).enumerate().for_each(|(token, out)| {
             for back in 0..self.taps.nrows().min(positions[token] + 1) {
                 let input = if back <= token {
@@ -100,7 +102,7 @@ impl Net<'_> {
     /// Runs every head over every segment. `states` holds each head's state before the batch, and then after it.
     fn recur(&self, batch: &Batch, mixed: &Matrix, states: &mut Vec<Vec<f32>>) -> Matrix {
         let Delta { value_heads, value_dim, .. } = *self.settings;
-        let mut out = Matrix::zeros((mixed.nrows(), value_heads * value_dim));
+        let mut out = zeros((mixed.nrows(), value_heads * value_dim));
         states.resize(value_heads, Vec::new());
         let heads = out.axis_chunks_iter_mut(Axis(1), value_dim).into_par_iter().zip(states).enumerate();
         heads.for_each(|(index, (mut out, state))| {

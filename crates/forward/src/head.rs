@@ -5,8 +5,9 @@ use std::ops::Range;
 use ndarray::ArrayView2;
 use rayon::prelude::*;
 
-use crate::kernels::{exponentiate, largest, rows_mut};
+use crate::kernels::{exponentiate, largest};
 use crate::linear::{apply, bands};
+use crate::matrix::rows_mut;
 use crate::product::{Operand, Put};
 use crate::{Batch, Error, Matrix, Route, Runner};
 

@@ -1,10 +1,5 @@
 //! Element-wise work on rows. Each kernel is plain code that is compiled once per instruction set.
 
-use ndarray::{ArrayView2, Axis};
-use rayon::prelude::*;
-
-use crate::Matrix;
-
 /// Defines functions whose bodies run with the widest vectors that the CPU has.
 macro_rules! kernels {
     ($($(#[$doc:meta])* $vis:vis fn $name:ident($($arg:ident: $type:ty),* $(,)?) $(-> $result:ty)? $body:block)*) => {$(
@@ -18,7 +13,7 @@ macro_rules! kernels {
 }
 pub(crate) use kernels;
 
-const LANES: usize = 16;
+pub(crate) const LANES: usize = 16;
 
 /// `e^x` to about one unit in the last place, without branches or calls. It is exactly 0 below -80, where the
 /// subnormal products that would follow are slow on some processors.
@@ -81,6 +76,19 @@ pub(crate) fn half_bits(value: f32) -> u16 {
     (bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16
 }
 
+#[inline(always)]
+fn maximum(values: &[f32]) -> f32 {
+    reduce(values, values, f32::NEG_INFINITY, |a, _| a, |a, b| if b > a { b } else { a })
+}
+
+#[inline(always)]
+fn exp_and_sum(values: &mut [f32], offset: f32) -> f32 {
+    for value in values.iter_mut() {
+        *value = exp(*value - offset);
+    }
+    reduce(values, values, 0.0, |a, _| a, |a, b| a + b)
+}
+
 kernels! {
     pub(crate) fn halve(values: &[f32], halves: &mut [u16]) {
         for (half, &value) in halves.iter_mut().zip(values) {
@@ -107,18 +115,16 @@ kernels! {
     }
 
     pub(crate) fn largest(values: &[f32]) -> f32 {
-        reduce(values, values, f32::NEG_INFINITY, |a, _| a, |a, b| if b > a { b } else { a })
+        maximum(values)
     }
 
     /// Replaces each value by `e^(value - offset)`, and returns their sum.
     pub(crate) fn exponentiate(values: &mut [f32], offset: f32) -> f32 {
-        for value in values.iter_mut() {
-            *value = exp(*value - offset);
-        }
-        reduce(values, values, 0.0, |a, _| a, |a, b| a + b)
+        exp_and_sum(values, offset)
     }
 
-    pub(crate) fn scale(values: &mut [f32], factor: f32) {
+    pub(crate) fn softmax(values: &mut [f32]) {
+        let factor = exp_and_sum(values, maximum(values)).recip();
         for value in values {
             *value *= factor;
         }
@@ -157,20 +163,4 @@ kernels! {
             (*value, *gate) = (gradient * silu(*gate), gradient * *value * silu_slope(*gate));
         }
     }
-}
-
-pub(crate) fn softmax(values: &mut [f32]) {
-    let total = exponentiate(values, largest(values));
-    scale(values, total.recip());
-}
-
-/// Row `index` of a matrix whose rows are contiguous.
-pub(crate) fn row<'a>(matrix: impl Into<ArrayView2<'a, f32>>, index: usize) -> &'a [f32] {
-    matrix.into().index_axis_move(Axis(0), index).to_slice().expect("rows are contiguous")
-}
-
-/// A matrix's rows, for working on in parallel.
-pub(crate) fn rows_mut(matrix: &mut Matrix) -> impl IndexedParallelIterator<Item = &mut [f32]> {
-    let width = matrix.ncols().max(1);
-    matrix.as_slice_mut().expect("the layout is standard").par_chunks_mut(width).with_min_len(32)
 }

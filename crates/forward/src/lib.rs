@@ -7,6 +7,7 @@ mod delta;
 mod head;
 mod kernels;
 mod linear;
+mod matrix;
 mod memory;
 mod mtp;
 mod observer;

@@ -6,6 +6,7 @@ use ndarray::{ArrayView2, ArrayViewMut2, Axis, aview1, s};
 use quantloom_arch::Role;
 use rayon::prelude::*;
 
+use crate::matrix::zeros;
 use crate::product::{COLUMNS, Operand, Put};
 use crate::{Error, Matrix, Precision, Runner, Site};
 
@@ -63,7 +64,7 @@ impl Runner<'_> {
         let outputs = self.model()[site.tensor].outputs();
         // With few tokens, the weights are the larger side, and a narrow band of them stays in cache.
         let size = band_size(outputs, (inputs.nrows() / 2).clamp(COLUMNS, BAND_ROWS));
-        let mut out = Matrix::zeros((inputs.nrows(), outputs));
+        let mut out = zeros((inputs.nrows(), outputs));
         out.axis_chunks_iter_mut(Axis(1), size).into_par_iter().enumerate().try_for_each(|(index, out)| {
             let band = self.band(site, index * size..index * size + out.ncols())?;
             apply(inputs, &band, Put::Scaled(1.0), out);

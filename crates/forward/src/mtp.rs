@@ -30,7 +30,8 @@ impl Runner<'_> {
             let mut states = self.project(head.join, joined.view())?;
             for (block, carry) in head.blocks.iter().zip(carries.iter_mut()) {
                 carry.attention.draft_depth = depth;
-                states = self.block(block, batch, states, carry)?;
+                // Deeper drafts attend to every row of the batch, so it is not split.
+                self.advance(block, batch, states.view_mut(), carry)?;
             }
             drafts.push(self.norm(head.final_norm, states)?);
         }

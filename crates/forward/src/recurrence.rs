@@ -7,7 +7,8 @@ use fearless_simd::{Level, dispatch, f32x16};
 use ndarray::ArrayView2;
 
 use crate::Matrix;
-use crate::kernels::{inner_product, row};
+use crate::kernels::inner_product;
+use crate::matrix::row;
 
 const STRIP: usize = 32;
 type Strip = [f32; STRIP];

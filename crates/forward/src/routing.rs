@@ -4,7 +4,8 @@ use ndarray::{ArrayView2, Axis, CowArray, Ix2};
 use quantloom_arch::{Gate, Scoring};
 use rayon::prelude::*;
 
-use crate::kernels::{add_scaled, row, sigmoid, softmax};
+use crate::kernels::{add_scaled, sigmoid, softmax};
+use crate::matrix::row;
 use crate::{Error, Matrix, Runner};
 
 /// The tokens of a batch that take one expert of a branch.
@@ -49,10 +50,10 @@ impl Route {
 
 /// Runs of routes with enough tokens to keep every thread busy, and few enough to hold their results at once.
 pub(crate) fn waves(routes: &[Route], batch_rows: usize) -> impl Iterator<Item = &[Route]> {
-    let mut tokens = 0;
+    let (mut tokens, enough) = (0, (2 * batch_rows).min(512 * rayon::current_num_threads()));
     routes.split_inclusive(move |route| {
         tokens += route.rows.len();
-        let full = tokens >= 2 * batch_rows;
+        let full = tokens >= enough;
         tokens *= usize::from(!full);
         full
     })

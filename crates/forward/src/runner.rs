@@ -1,10 +1,16 @@
-use ndarray::ArrayView2;
-use quantloom_arch::{Block, Branch, Core, Model, TensorId, Weights};
+use ndarray::{ArrayView2, ArrayViewMut2, s};
+use quantloom_arch::{Block, Branch, Core, Model, Tensor, TensorId, Weights};
 use rayon::prelude::*;
 
-use crate::kernels::{add_scaled, dot, rms_norm, row, rows_mut, swiglu};
+use crate::kernels::{add_scaled, dot, rms_norm, swiglu};
+use crate::matrix::{copy, row, rows_mut, zeros};
 use crate::routing::waves;
 use crate::{Batch, Carry, Error, Matrix, Observer, Precision, Route, Site, Tape};
+
+/// A wide block takes a batch in parts of about this many projected values, since fresh memory costs more than decoding
+/// the weights again, down to parts of `PART_ROWS`.
+const PART_VALUES: usize = 16 << 20;
+const PART_ROWS: usize = 1024;
 
 /// Runs one source of weights. Its methods go from a whole pass down to single projections.
 ///
@@ -94,9 +100,30 @@ impl<'a> Runner<'a> {
     ///
     /// # Errors
     /// If weights cannot be read, or the result is not finite.
-    pub fn block(&self, block: &Block, batch: &Batch, states: Matrix, carry: &mut Carry) -> Result<Matrix, Error> {
-        let normed = self.norm(block.norm, states.clone())?;
-        self.add_to_stream(block, states, self.branches(block, batch, normed.view(), carry)?)
+    pub fn block(&self, block: &Block, batch: &Batch, mut states: Matrix, carry: &mut Carry) -> Result<Matrix, Error> {
+        let inputs = || block.branches.iter().flat_map(|branch| &branch.inputs).map(|&input| &self.model()[input]);
+        // Experts need all the tokens that they can get.
+        let rows = match inputs().any(|tensor| tensor.experts() > 1) {
+            true => usize::MAX,
+            false => (PART_VALUES / inputs().map(Tensor::outputs).sum::<usize>()).max(PART_ROWS),
+        };
+        for part in batch.split(rows) {
+            let rows = part.first - batch.first..part.span().end - batch.first;
+            self.advance(block, &part, states.slice_mut(s![rows, ..]), carry)?;
+        }
+        Ok(states)
+    }
+
+    /// [`block`](Self::block) in one part, and in place.
+    pub(crate) fn advance(
+        &self,
+        block: &Block,
+        batch: &Batch,
+        states: ArrayViewMut2<f32>,
+        carry: &mut Carry,
+    ) -> Result<(), Error> {
+        let normed = self.norm(block.norm, copy(states.view()))?;
+        self.add_sum(block, states, self.branches(block, batch, normed.view(), carry)?)
     }
 
     /// The weighted sum of a block's branches. Experts run in parallel, and are added in their own order.
@@ -116,7 +143,7 @@ impl<'a> Runner<'a> {
         {
             return through(branch, &Route::all(normed.nrows()), carry);
         }
-        let mut sum = Matrix::zeros(normed.dim());
+        let mut sum = zeros(normed.dim());
         for branch in &block.branches {
             let routes = self.routes(&branch.gate, normed)?;
             let output = |route, carry: &mut Carry| through(branch, route, carry);
@@ -174,15 +201,19 @@ impl<'a> Runner<'a> {
     ///
     /// # Errors
     /// If the norm cannot be read, or the result is not finite.
-    pub fn add_to_stream(&self, block: &Block, mut states: Matrix, mut sum: Matrix) -> Result<Matrix, Error> {
+    pub fn add_to_stream(&self, block: &Block, mut states: Matrix, sum: Matrix) -> Result<Matrix, Error> {
+        self.add_sum(block, states.view_mut(), sum).map(|()| states)
+    }
+
+    fn add_sum(&self, block: &Block, states: ArrayViewMut2<f32>, mut sum: Matrix) -> Result<(), Error> {
         if let Some(weight) = block.post_norm {
             sum = self.norm(weight, sum)?;
         }
-        let finite = rows_mut(&mut states).enumerate().all(|(token, state)| {
+        let finite = rows_mut(states).enumerate().all(|(token, state)| {
             add_scaled(state, self.model().residual_scale, row(&sum, token));
             dot(state, state).is_finite()
         });
-        if finite { Ok(states) } else { Err(Error::NotFinite(self.model()[block.norm].name.clone())) }
+        if finite { Ok(()) } else { Err(Error::NotFinite(self.model()[block.norm].name.clone())) }
     }
 }
 

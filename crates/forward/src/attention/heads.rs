@@ -5,7 +5,8 @@ use std::ops::Range;
 use quantloom_arch::Attention;
 use rayon::prelude::*;
 
-use crate::kernels::{kernels, rms_norm, rms_norm_backward, row, rows_mut, sigmoid};
+use crate::kernels::{kernels, rms_norm, rms_norm_backward, sigmoid};
+use crate::matrix::{row, rows_mut};
 use crate::{Batch, Error, Matrix, Runner};
 
 pub(super) struct Heads<'a> {

@@ -9,7 +9,8 @@ use quantloom_arch::Attention;
 use rayon::prelude::*;
 
 use self::heads::Heads;
-use crate::kernels::{add_scaled, dot, row, rows_mut, sigmoid, softmax};
+use crate::kernels::{LANES, add_scaled, dot, sigmoid, softmax};
+use crate::matrix::{row, rows_mut, zeros};
 use crate::product::{COLUMNS, Operand, Put};
 use crate::{Batch, Error, Matrix, Precision, Runner, Segment};
 
@@ -68,17 +69,19 @@ impl<'a> Keys<'a> {
         };
         let (seen, more) = (visible(0).start / COLUMNS * COLUMNS..visible(queries.nrows() - 1).end, extra.ncols());
         let computed = seen.len().next_multiple_of(COLUMNS).min(self.positions.len() - seen.start);
-        let mut scores = Matrix::zeros((queries.nrows(), computed + more));
+        let mut scores = Matrix::zeros((queries.nrows(), computed + more.next_multiple_of(LANES) + LANES));
         let put = Put::Scaled(self.settings.scale);
         self.columns.multiply(queries, [0, seen.start], put, scores.slice_mut(s![.., ..computed]));
         for (query, scores) in scores.rows_mut().into_iter().enumerate() {
             let scores = scores.into_slice().expect("rows are contiguous");
             let (start, stop) = (visible(query).start - seen.start, visible(query).end - seen.start);
-            scores[stop..stop + more].copy_from_slice(row(&*extra, query));
-            softmax(&mut scores[start..stop + more]);
-            extra.row_mut(query).iter_mut().zip(&scores[stop..]).for_each(|(extra, weight)| *extra = *weight);
+            // Padding without weight makes the row whole vectors.
+            scores[stop + more..][..LANES].fill(f32::NEG_INFINITY);
+            (0..more).for_each(|index| scores[stop + index] = extra[[query, index]]);
+            softmax(&mut scores[start..][..(stop + more - start).next_multiple_of(LANES)]);
+            (0..more).for_each(|index| extra[[query, index]] = scores[stop + index]);
             scores[..start].fill(0.0);
-            scores[stop..].fill(0.0);
+            scores[stop..seen.len()].fill(0.0);
         }
         (seen.clone(), scores.slice_move(s![.., ..seen.len()]))
     }
@@ -123,7 +126,7 @@ impl Runner<'_> {
         memory.remember([heads.forward(1, k), v], batch.past())?;
         let Memory { context: [keys, values], drafts, .. } = &*memory;
 
-        let mut out = Matrix::zeros((queries.nrows(), settings.heads * settings.head_dim));
+        let mut out = zeros((queries.nrows(), settings.heads * settings.head_dim));
         pieces(&mut out, batch, settings.kv_heads).into_par_iter().enumerate().for_each(|(piece, mut out)| {
             let (segment, kv_head) = (&batch.segments[piece / settings.kv_heads], piece % settings.kv_heads);
             let (origin, shared) = (batch.past() + segment.rows.start - segment.position, heads.columns(kv_head));

@@ -4,7 +4,8 @@ use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 use ndarray::ArrayView2;
 
-use crate::kernels::{half_bits, kernels, row};
+use crate::kernels::{half_bits, kernels};
+use crate::matrix::row;
 
 /// Writes `from[[r, c]]` to `to[c * stride + r]`.
 pub(super) fn transpose(level: Level, from: ArrayView2<f32>, to: &mut [f32], stride: usize) {

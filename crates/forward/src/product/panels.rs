@@ -11,7 +11,8 @@ use ndarray::{ArrayView2, ArrayViewMut2, Axis, s};
 use super::Put;
 use super::layout::{pair_up, transpose};
 use super::tiles::{self, Job, Kernel};
-use crate::kernels::{halve, row};
+use crate::kernels::halve;
+use crate::matrix::row;
 use crate::{Error, Matrix, Precision};
 
 /// Values that are read at a time: few enough to be still in cache when they are rearranged.

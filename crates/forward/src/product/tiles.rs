@@ -5,7 +5,7 @@ use fearless_simd::{Level, dispatch};
 use ndarray::{ArrayView2, ArrayViewMut2, Axis};
 
 use super::COLUMNS;
-use crate::kernels::row;
+use crate::matrix::row;
 
 /// A tile's rows.
 pub(super) const ROWS: usize = 6;
