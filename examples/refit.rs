@@ -26,11 +26,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             (recipe.method, recipe.fit, recipe.calibration) = (Some(Method::Fit), Fit::Classic, Some(suite.into()));
         }
         if let Some(fit) = quantloom::convert(&source, &recipe, &folder.join(name), true, &runtime)?.fit_statistics {
-            let left = 100.0 * fit.error / fit.stock_error;
-            println!(
-                "the refit changed {} of {} groups, and left {left:.1}% of the weighted error",
-                fit.improved, fit.groups
-            );
+            println!("the refit {fit}");
         }
         builds.push(Source::open(folder.join(name), &Head::Drop, &runtime)?);
     }

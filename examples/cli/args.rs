@@ -87,7 +87,7 @@ pub struct Convert {
     /// The folder to create
     #[arg(short, long, value_name = "DIR", help_heading = None)]
     pub output: PathBuf,
-    /// Replace the model that is in that folder
+    /// Replace the MLX build that is in that folder
     #[arg(long, help_heading = None)]
     pub force: bool,
 }
@@ -168,9 +168,9 @@ pub struct RecipeArgs {
     /// Leave the MTP head out
     #[arg(long, conflicts_with_all = ["mtp", "mtp_bits"], help_heading = "MTP head")]
     pub no_mtp: bool,
-    /// The head's bits
-    #[arg(long, value_name = "BITS", value_parser = bits, default_value_t = quantloom::mtp::DEFAULT_BITS, help_heading = "MTP head")]
-    pub mtp_bits: usize,
+    /// The head's bits [default: the plan's, or 4]
+    #[arg(long, value_name = "BITS", value_parser = bits, help_heading = "MTP head")]
+    pub mtp_bits: Option<usize>,
 
     /// What the solver minimises
     #[arg(long, ignore_case = true, default_value = "best", help_heading = "Experiments")]
@@ -191,7 +191,7 @@ pub struct CorpusArgs {
     /// Plain text, chat JSON Lines (.jsonl) or a suite (.json) to calibrate on [default: built-in text]
     #[arg(long, value_name = "TEXT", help_heading = "Calibration")]
     pub calibration: Option<PathBuf>,
-    /// Tokens to calibrate on [default: 32768, twice that for a small model, or 2048 per expert]
+    /// Tokens to calibrate on [default: 32768, or up to 65536 for a small model, or enough to show each expert 2048]
     #[arg(long, value_name = "N", value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(32..=1 << 24), help_heading = "Calibration")]
     pub tokens: Option<usize>,
 }

@@ -88,16 +88,24 @@ fn check_plot(path: &Path) -> Result<(), checkpoint::Error> {
     })
 }
 
-fn write_plot(path: &Path, plot: Option<String>, missing: &str) -> Result<(), checkpoint::Error> {
-    let plot = plot.ok_or_else(|| checkpoint::Error::new(path, missing))?;
-    checkpoint::files::write_atomically(path, |out| out.write_all(plot.as_bytes()))
+/// A plot with nothing to show must not cost the result that it was to show.
+fn write_plot(path: &Path, plot: Result<String, &str>, runtime: &Runtime) -> Result<(), checkpoint::Error> {
+    match plot {
+        Ok(plot) => return checkpoint::files::write_atomically(path, |out| out.write_all(plot.as_bytes())),
+        Err(cause) => runtime.progress.note(&format!("{}: it was not written: {cause}", path.display())),
+    }
+    Ok(())
 }
 
 fn source_and_recipe(args: &args::RecipeArgs, runtime: &Runtime) -> Result<(Source, Recipe), AnyError> {
     let target = match (args.size, args.bpw, &args.plan) {
         (Some(bytes), ..) => Target::Size(bytes),
         (_, Some(bpw), _) => Target::BitsPerWeight(bpw),
-        (.., Some(path)) => Target::Plan(Plan::read(path)?),
+        (.., Some(path)) => {
+            let mut plan = Plan::read(path)?;
+            plan.tensors.retain(|module, _| args.mtp_bits.is_none() || !mtp::is_head_tensor(module));
+            Target::Plan(plan)
+        }
         _ => Target::Uniform(Format::new(args.bits.unwrap_or(4), args.group.unwrap_or(64))?),
     };
     let recipe = Recipe {
@@ -115,7 +123,7 @@ fn source_and_recipe(args: &args::RecipeArgs, runtime: &Runtime) -> Result<(Sour
         dtype: args.dtype.map(|dtype| if matches!(dtype, args::Dtype::F16) { Dtype::F16 } else { Dtype::Bf16 }),
         fit: if args.fit == args::Fit::Classic { Fit::Classic } else { Fit::Best },
         context: args.context.get(),
-        mtp_bits: args.mtp_bits,
+        mtp_bits: args.mtp_bits.unwrap_or(mtp::DEFAULT_BITS),
         metric: if matches!(args.metric, args::Metric::Raw) { Metric::Raw } else { Metric::Best },
         solver: if matches!(args.solver, args::Solver::Greedy) { Solver::Greedy } else { Solver::Exact },
         costs: args.costs.as_deref().map(CostTable::read).transpose()?,
@@ -148,9 +156,9 @@ fn plan(args: &args::Plan, runtime: &Runtime) -> Result<Outcome, AnyError> {
     if let Some(path) = &args.plot_kl {
         let ours = Vec::from_iter(planned.report.predicted_kl.map(|kl| ("this plan", planned.report.bytes, kl)));
         let missing = "no KL is predicted without calibration, or an imatrix from `calibrate --sensitivity`";
-        write_plot(path, plots::kl_by_size(&planned.predicted_frontier(), &ours), missing)?;
+        write_plot(path, plots::kl_by_size(&planned.predicted_frontier(), &ours).ok_or(missing), runtime)?;
     }
-    args.plot_bits.iter().try_for_each(|path| write_plot(path, Some(plots::bits_by_layer(&planned.report)), ""))?;
+    args.plot_bits.iter().try_for_each(|path| write_plot(path, Ok(plots::bits_by_layer(&planned.report)), runtime))?;
     args.output.iter().try_for_each(|path| planned.plan.write(path))?;
     args.save_costs.iter().zip(&planned.costs).try_for_each(|(path, costs)| costs.write(path))?;
     let (mut text, mut json) = (plan_text::plan(&planned.report), serde_json::to_value(&planned.report)?);
@@ -215,11 +223,7 @@ fn score(args: &args::Score, runtime: &Runtime) -> Result<Outcome, AnyError> {
             .iter()
             .zip(names)
             .map(|(found, name)| (name.unwrap_or("build"), found.bytes, found.summary.kl));
-        write_plot(
-            path,
-            plots::kl_by_size(&[], &points.collect::<Vec<_>>()),
-            "every KL is zero, so there is nothing to draw",
-        )?;
+        write_plot(path, plots::kl_by_size(&[], &points.collect::<Vec<_>>()).ok_or("every KL is zero"), runtime)?;
     }
 
     let advise = |candidate: &quantloom::CandidateReport| {
@@ -230,6 +234,11 @@ fn score(args: &args::Score, runtime: &Runtime) -> Result<Outcome, AnyError> {
     };
     let (advice, mut json) =
         (report.candidates.iter().map(advise).collect::<Result<Vec<_>, _>>()?, serde_json::to_value(&report)?);
+    if !args.cycles.is_empty() && advice.iter().all(Option::is_none) {
+        runtime
+            .progress
+            .note("no draft depth is advised: that takes a build with an MTP head, and two or more --cycles");
+    }
     for (index, advice) in advice.iter().enumerate().filter(|(_, advice)| advice.is_some()) {
         json["candidates"][index]["draft_depth"] = json!(advice);
     }

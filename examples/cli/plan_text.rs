@@ -27,17 +27,13 @@ fn totals(report: &PlanReport) -> String {
 pub fn converted(output: &Path, built: &Converted) -> String {
     let measured = built.measured_kl.map(|kl| format!("measured KL on held-back calibration text: {kl:.4}\n"));
     let mut text = format!("wrote {}: {}{}", output.display(), totals(&built.plan), measured.unwrap_or_default());
-    text.extend(built.fit_statistics.filter(|fit| built.method == Method::Fit && fit.stock_error > 0.0).map(|fit| {
-        let (improved, groups, share) = (fit.improved, fit.groups, 100.0 * fit.error / fit.stock_error);
-        format!("the fit improved {improved} of {groups} groups, and left {share:.1}% of stock's weighted error\n")
-    }));
+    text.extend(built.fit_statistics.filter(|_| built.method == Method::Fit).map(|fit| format!("the fit {fit}\n")));
     text.extend(built.plan.model_file.as_ref().map(|name| format!("mlx-lm needs --trust-remote-code to run {name}\n")));
     text
 }
 
 fn bits_per_weight<'a>(tensors: impl Iterator<Item = &'a PlannedTensor>) -> String {
-    let (bytes, weights) = tensors.fold((0, 0), |sum, tensor| (sum.0 + tensor.bytes, sum.1 + tensor.parameters));
-    if weights == 0 { String::new() } else { format!("{:.2}", 8.0 * bytes as f64 / weights as f64) }
+    PlannedTensor::bits_per_weight(tensors).map(|bits| format!("{bits:.2}")).unwrap_or_default()
 }
 
 fn by_role_and_depth(report: &PlanReport) -> String {

@@ -52,7 +52,7 @@ fn summary(summary: &Summary) -> String {
 
 fn candidate(report: &CandidateReport, advice: Option<&Advice>) -> String {
     let mut text = format!(
-        "{}: {}, {:.3} bits per weight, {} positions\n",
+        "{}: a trunk of {}, {:.3} bits per weight, {} positions\n",
         report.name,
         size(report.bytes),
         report.bpw,
@@ -93,6 +93,9 @@ fn candidate(report: &CandidateReport, advice: Option<&Advice>) -> String {
             .iter()
             .map(|f| format!("  gate failed: {} of {} is {}, limit {}\n", f.gate, f.scope, figure(f.value), f.limit)),
     );
+    if !report.failures.is_empty() && report.splits.len() > 1 {
+        text += "  (gates leave out the calibration cases of each language that has heldout ones)\n";
+    }
     text + "\n"
 }
 

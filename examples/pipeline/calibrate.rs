@@ -96,7 +96,17 @@ impl Calibration {
         Self::sweep(source, corpus, true, None, runtime, &|_| Ok(()))
     }
 
-    /// `rounding` says that compensated rounding will follow. `check_disk` is told how much may go to disk.
+    /// The memory that the sweeps need. `rounding` says that compensated rounding will follow.
+    pub(crate) fn needed_bytes(source: &Source, corpus: &Corpus, rounding: bool) -> u64 {
+        let (model, tokens) = (source.model(), corpus.tokens());
+        let backward =
+            forward::working_bytes(model, tokens.min(BATCH_ROWS), WINDOW, true) + gradients::working_bytes(model);
+        let working = backward.max(if rounding { compensate::working_bytes(model, tokens) } else { 0 });
+        let token_norms = 2 * size_of::<f32>() * (model.blocks.len() + 1) * tokens;
+        source.resident_bytes() + statistics_bytes(model) + token_norms as u64 + working
+    }
+
+    /// `check_disk` is told how much may go to disk.
     pub(crate) fn sweep(
         source: &Source,
         corpus: &Corpus,
@@ -106,17 +116,11 @@ impl Calibration {
         check_disk: &dyn Fn(u64) -> Result<()>,
     ) -> Result<Self> {
         let (model, tokens) = (source.model(), corpus.tokens());
-        let backward =
-            forward::working_bytes(model, tokens.min(BATCH_ROWS), WINDOW, true) + gradients::working_bytes(model);
-        let working = backward.max(if rounding { compensate::working_bytes(model, tokens) } else { 0 });
-        let per_token = 8 * (model.blocks.len() + 1) * tokens;
-        let spare = runtime.spare_memory(
-            &format!("calibrating this model on {tokens} tokens"),
-            source.resident_bytes() + statistics_bytes(model) + per_token as u64 + working,
-        )?;
+        let needed = Self::needed_bytes(source, corpus, rounding);
+        let spare = runtime.spare_memory(&format!("calibrating this model on {tokens} tokens"), needed)?;
         let saved = (2 * (model.blocks.len() + 1) * tokens * model.hidden) as u64;
         // A journal keeps three saves of each of the two streams.
-        check_disk(saved + gradients::kept_bytes(model) + 24 * (tokens * model.hidden) as u64)?;
+        check_disk(saved + gradients::kept_bytes(model) + (3 * 2 * size_of::<f32>() * tokens * model.hidden) as u64)?;
         let sweeps = Sweeps::run(source, corpus, true, spare, journal, runtime)?;
         Ok(Self { sweeps, text: corpus.identity(), held_back: corpus.held_back.clone(), tape_memory: spare / 4 })
     }

@@ -9,8 +9,8 @@ use crate::affine::{Fit, FitStatistics};
 use crate::arch::Role;
 use crate::checkpoint::audit::MANIFEST_FILE;
 use crate::checkpoint::{self, FileDigest, Staging};
-use crate::origin::split_front_matter;
-use crate::{Manifest, Measured, Method, Origin, Receipt, Result, plots};
+use crate::licence::split_front_matter;
+use crate::{Manifest, Measured, Method, Origin, PlannedTensor, Receipt, Result, plots};
 
 pub(crate) const README: &str = "README.md";
 const BEGIN: &str = "<!-- quantloom writes everything from here to its closing mark. Add your own text outside. -->";
@@ -159,19 +159,22 @@ fn changes(manifest: &Manifest) -> String {
         (Method::Compensated, _) => "error compensation, which also moves weights to undo earlier layers' errors",
     };
     let fit: FitStatistics = manifest.fit_statistics.values().copied().sum();
+    let imatrix = manifest.imatrix.as_ref().filter(|_| !manifest.imatrix_superseded);
     let lines = [
-        Some(format!("The matrices are in MLX's affine formats, by {rounding}. Scales and other floats are {}.", manifest.plan.dtype)),
-        (manifest.method == Method::Fit && fit.stock_error > 0.0).then(|| {
-            let (improved, groups, share) = (fit.improved, fit.groups, 100.0 * fit.error / fit.stock_error);
-            format!("The fit changed {improved} of {groups} groups, and left {share:.1}% of stock rounding's weighted error.")
-        }),
-        manifest.imatrix.as_ref().map(|file| format!("The importance matrix {} was used.", plain(&file.name))),
+        Some(format!(
+            "The matrices are in MLX's affine formats, by {rounding}. Scales and other floats are {}.",
+            manifest.plan.dtype
+        )),
+        (manifest.method == Method::Fit && fit.groups > 0).then(|| format!("The fit {fit}.")),
+        imatrix.map(|file| format!("The importance matrix {} was used.", plain(&file.name))),
         manifest.calibration.as_ref().map(|text| {
-            let name = text.file.as_ref().map_or("quantloom's built-in, model-written text".into(), |file| plain(&file.name));
+            let name =
+                text.file.as_ref().map_or("quantloom's built-in, model-written text".into(), |file| plain(&file.name));
             format!("It was calibrated on {} tokens of {name}.", text.tokens)
         }),
         (manifest.report.mtp_bytes > 0).then(|| {
-            let from = manifest.mtp_source.as_ref().map(|origin| format!(", from {}", named(origin))).unwrap_or_default();
+            let from =
+                manifest.mtp_source.as_ref().map(|origin| format!(", from {}", named(origin))).unwrap_or_default();
             format!("It holds an MTP head of {}{from}. Stock mlx-lm ignores the head.", size(manifest.report.mtp_bytes))
         }),
         manifest.dropped_vision.then(|| "The vision tower was dropped, so this build reads only text.".into()),
@@ -183,20 +186,11 @@ fn allocation(manifest: &Manifest) -> String {
     let row = |name: &str| {
         let tensors =
             manifest.report.tensors.iter().filter(|tensor| name == if tensor.mtp { "MTP head" } else { &tensor.role });
-        let (bytes, weights) =
-            tensors.clone().fold((0.0, 0.0), |sum, t| (sum.0 + t.bytes as f64, sum.1 + t.parameters as f64));
+        let (bits, bytes) = (PlannedTensor::bits_per_weight(tensors.clone())?, tensors.clone().map(|t| t.bytes).sum());
         let formats: std::collections::BTreeSet<_> = tensors.map(|tensor| tensor.format).collect();
         let formats: Vec<_> =
             formats.iter().map(|format| format.map_or("float".into(), |format| format.to_string())).collect();
-        (weights > 0.0).then(|| {
-            format!(
-                "| {} | {} | {:.2} | {} |\n",
-                plain(name),
-                formats.join(", "),
-                8.0 * bytes / weights,
-                size(bytes as u64)
-            )
-        })
+        Some(format!("| {} | {} | {bits:.2} | {} |\n", plain(name), formats.join(", "), size(bytes)))
     };
     let rows: String = Role::ALL.iter().map(|role| role.name()).chain(["MTP head"]).filter_map(row).collect();
     format!("| Role | Formats (bits/group) | Bits per weight | Size |\n|---|---|---|---|\n{rows}")

@@ -17,8 +17,8 @@ const NAMED: [(&str, &str); 4] = [
     ("mixed23", include_str!("policies/mixed23.toml")),
     ("q8", include_str!("policies/q8.toml")),
 ];
-const ALWAYS: &str = include_str!("policies/measured.toml");
-const UNMEASURED: &str = include_str!("policies/estimated.toml");
+const ALWAYS: &str = include_str!("policies/always.toml");
+const UNMEASURED: &str = include_str!("policies/unmeasured.toml");
 
 /// The names of the policies that are built in.
 pub fn policy_names() -> Vec<&'static str> {

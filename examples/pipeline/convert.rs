@@ -8,14 +8,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::affine::FitStatistics;
 use crate::arch::{Tensor, Weights};
-use crate::checkpoint::{self, FileDigest, Staging};
+use crate::checkpoint::{self, FileDigest, Reader, Shards, Staging};
 use crate::companions::Companions;
 use crate::output::{self, Writer};
-use crate::plan::VERSION;
-use crate::planning::{plan_with, prepare};
+use crate::planning::{Prepared, plan_with, prepare};
+use crate::stored::VERSION;
 use crate::{
-    Calibration, Corpus, Error, Licence, Manifest, Method, Origin, PlanReport, Recipe, Result, Runtime, Source,
-    Statistics, Tool, card, compensate,
+    Calibration, Corpus, Error, Licence, Manifest, Method, Origin, PlanReport, Planned, Recipe, Result, Runtime,
+    Source, Statistics, Tool, card, compensate,
 };
 
 /// What [`convert`] made.
@@ -41,7 +41,7 @@ pub struct Converted {
 /// card. After a kill or a failure, the same call goes on from the progress that was last saved.
 ///
 /// # Errors
-/// As [`plan`](crate::plan), and if `output` exists without `force`, is no model or holds an input, the disk or the
+/// As [`plan`](crate::plan), and if `output` exists without `force`, is no MLX build or holds an input, the disk or the
 /// memory limit is too small, or a weight is not finite or does not fit the 16-bit type.
 pub fn convert(source: &Source, recipe: &Recipe, output: &Path, force: bool, runtime: &Runtime) -> Result<Converted> {
     build(source, recipe, None, output, force, runtime)
@@ -70,6 +70,30 @@ struct Rounded {
     compensated: compensate::Position,
 }
 
+/// A conversion that has passed every check that needs no long work, and has claimed its output.
+struct Job<'a> {
+    source: &'a Source,
+    recipe: &'a Recipe,
+    output: &'a Path,
+    runtime: Runtime<'a>,
+    staging: Staging,
+    prepared: Prepared,
+    /// The text to calibrate on, unless there is no calibration to run.
+    corpus: Option<Corpus>,
+    licence: Licence,
+    stop_tokens: Vec<u64>,
+    inputs: Vec<PathBuf>,
+    stamp: String,
+}
+
+/// The filled shards, and what was found on the way.
+struct Written {
+    planned: Planned,
+    shards: Shards,
+    fit_statistics: BTreeMap<String, FitStatistics>,
+    held_back: (Option<f64>, Vec<f64>),
+}
+
 fn build(
     source: &Source,
     recipe: &Recipe,
@@ -78,105 +102,151 @@ fn build(
     force: bool,
     runtime: &Runtime,
 ) -> Result<Converted> {
-    let named = [&recipe.imatrix, &recipe.calibration].into_iter().flatten().chain(&recipe.floors_from).cloned();
-    let inputs: Vec<PathBuf> = named.filter(|path| path.exists()).chain(source.files()).collect();
-    let mut staging = Staging::begin(output, force, &inputs.iter().map(AsRef::as_ref).collect::<Vec<_>>())?;
-    let runtime = &runtime.spilling_to(staging.journal().scratch());
-    runtime.spare_memory(
-        "converting this model",
-        source.resident_bytes() + rayon::current_num_threads() as u64 * (8 << 20),
-    )?;
-    if let count @ 1.. = source.trunk.dropped_vision_tensors() {
-        runtime.note(format!("{}: dropped the vision tower ({count} tensors) and its config", source.path().display()));
-    }
-    // Whatever can be refused is, before an earlier run's progress is given up.
-    let (imatrix, about) = prepare(source, recipe, runtime)?;
-    let (companions, (licence, notices)) = (Companions::of(source)?, Licence::of(source, runtime)?);
-    let corpus =
-        (given.is_none() && recipe.calibrates()).then(|| Corpus::for_recipe(source, recipe, runtime)).transpose()?;
-    card::existing(output)?;
-    let stamp = checkpoint::stamp(&inputs)?;
-    if given.is_none() {
-        let (text, head) = (corpus.as_ref().map(Corpus::identity), source.model().mtp.is_some());
-        let fingerprint = format!("{:?} {recipe:?} {text:?} {head} {stamp}", Tool::running());
-        runtime
-            .note_resumption(output, staging.resume(&checkpoint::sha256(fingerprint.as_bytes()), runtime.save_every)?);
-    }
-    staging.check_space(about)?;
-    let stop_tokens = companions.stop_tokens.clone();
-    companions.write(&staging)?;
-    notices.iter().try_for_each(|(name, contents)| staging.write(name, contents))?;
-    source.model().model_file.iter().try_for_each(|(name, code)| staging.write(name, code.as_bytes()))?;
-
-    let (rounding, check_disk) =
-        (recipe.method() == Method::Compensated, |spill| Ok(staging.check_space(about + spill)?));
-    let own = corpus
-        .map(|corpus| Calibration::sweep(source, &corpus, rounding, Some(staging.journal()), runtime, &check_disk));
-    let own = own.transpose()?;
+    let job = Job::begin(source, recipe, given.is_some(), output, force, runtime)?;
+    let own = job.calibrate()?;
     let calibration = given.or(own.as_ref());
-    let statistics: &Statistics = calibration.map_or(&imatrix, Calibration::statistics);
-    let origins = || {
-        Ok::<_, Error>((
-            Origin::of(source)?,
-            Origin::of_head(source)?,
-            recipe.imatrix.as_deref().map(FileDigest::of).transpose()?,
-        ))
-    };
-    let (origins, written) = rayon::join(origins, || {
+    let (origins, written) = rayon::join(|| job.hash_inputs(), || job.write(calibration));
+    job.finish(written?, origins?, calibration)
+}
+
+/// A model that is not an MLX build may be the only copy of its weights, and no conversion brings it back.
+fn check_not_original(output: &Path) -> Result<()> {
+    let is_original = Reader::open(output).is_ok_and(|reader| {
+        reader.metadata("format") != Some("mlx") && !reader.entries().keys().any(|name| name.ends_with(".biases"))
+    });
+    match is_original {
+        true => Err(Error::file(output, "it holds a model that is not an MLX build, so it is never replaced")),
+        false => Ok(()),
+    }
+}
+
+impl<'a> Job<'a> {
+    fn begin(
+        source: &'a Source,
+        recipe: &'a Recipe,
+        calibrated: bool,
+        output: &'a Path,
+        force: bool,
+        runtime: &'a Runtime,
+    ) -> Result<Self> {
+        let named = [&recipe.imatrix, &recipe.calibration].into_iter().flatten().chain(&recipe.floors_from).cloned();
+        let inputs: Vec<PathBuf> = named.filter(|path| path.exists()).chain(source.files()).collect();
+        let mut staging = Staging::begin(output, force, &inputs.iter().map(AsRef::as_ref).collect::<Vec<_>>())?;
+        check_not_original(output)?;
+        let runtime = runtime.spilling_to(staging.journal().scratch());
+        if let count @ 1.. = source.trunk.dropped_vision_tensors() {
+            runtime.note(format!(
+                "{}: dropped the vision tower ({count} tensors) and its config",
+                source.path().display()
+            ));
+        }
+        // Whatever can be refused is, before an earlier run's progress is given up.
+        let prepared = prepare(source, recipe, calibrated || recipe.calibrates(), &runtime)?;
+        let corpus =
+            (!calibrated && recipe.calibrates()).then(|| Corpus::for_recipe(source, recipe, &runtime)).transpose()?;
+        let streaming = source.resident_bytes() + rayon::current_num_threads() as u64 * (8 << 20);
+        let calibrating = corpus.as_ref().map(|corpus| Calibration::needed_bytes(source, corpus, recipe.compensates()));
+        let task = corpus.as_ref().map(|corpus| format!(" with {} calibration tokens", corpus.tokens()));
+        runtime.spare_memory(
+            &format!("converting this model{}", task.unwrap_or_default()),
+            streaming.max(calibrating.unwrap_or(0)),
+        )?;
+        let (companions, (licence, notices)) = (Companions::of(source)?, Licence::of(source, &runtime)?);
+        card::existing(output)?;
+        let stamp = checkpoint::stamp(&inputs)?;
+        if !calibrated {
+            let (text, head) = (corpus.as_ref().map(Corpus::identity), source.model().mtp.is_some());
+            let fingerprint = format!("{:?} {recipe:?} {text:?} {head} {stamp}", Tool::running());
+            let resumption = staging.resume(&checkpoint::sha256(fingerprint.as_bytes()), runtime.save_every)?;
+            runtime.note_resumption(output, resumption);
+        }
+        staging.check_space(prepared.bytes)?;
+        let stop_tokens = companions.stop_tokens.clone();
+        companions.write(&staging)?;
+        notices.iter().try_for_each(|(name, contents)| staging.write(name, contents))?;
+        source.model().model_file.iter().try_for_each(|(name, code)| staging.write(name, code.as_bytes()))?;
+        Ok(Self { source, recipe, output, runtime, staging, prepared, corpus, licence, stop_tokens, inputs, stamp })
+    }
+
+    fn calibrate(&self) -> Result<Option<Calibration>> {
+        let check_disk = |spill| Ok(self.staging.check_space(self.prepared.bytes + spill)?);
+        let (rounding, journal) = (self.recipe.compensates(), Some(self.staging.journal()));
+        let sweep = |corpus| Calibration::sweep(self.source, corpus, rounding, journal, &self.runtime, &check_disk);
+        self.corpus.as_ref().map(sweep).transpose()
+    }
+
+    /// The source, its MTP head if that comes from elsewhere, and the imatrix.
+    fn hash_inputs(&self) -> Result<(Origin, Option<Origin>, Option<FileDigest>)> {
+        let imatrix = self.recipe.imatrix.as_deref();
+        Ok((Origin::of(self.source)?, Origin::of_head(self.source)?, imatrix.map(FileDigest::of).transpose()?))
+    }
+
+    fn write(&self, calibration: Option<&Calibration>) -> Result<Written> {
+        let (Self { source, recipe, staging, runtime, .. }, nothing) = (self, Statistics::default());
+        let (imatrix, gathered) = (self.prepared.imatrix.as_ref(), calibration.map(Calibration::statistics));
         // Stored sensitivities come first, so that the plan is the one that `plan --imatrix` showed.
-        let planned =
-            plan_with(source, recipe, if imatrix.has_sensitivity() { &imatrix } else { statistics }, false, runtime)?;
-        let config = output::config(source, &planned.plan, &stop_tokens)?;
+        let planned = plan_with(source, recipe, imatrix.or(gathered).unwrap_or(&nothing), false, runtime)?;
+        let config = output::config(source, &planned.plan, &self.stop_tokens)?;
         let (shards, rounded) = staging.resume_shards(&output::layout(source.model(), &planned.plan))?;
         let writer = Writer { source, plan: &planned.plan, shards: &shards, runtime };
         let build =
-            calibration.map(|_| Source::staged(output, shards.reader()?, &config, source.model())).transpose()?;
-        let calibrated = calibration.zip(build.as_ref());
-        let fitted = round(&writer, &staging, recipe, statistics, calibrated.filter(|_| rounding), rounded)?;
-        let measured =
+            calibration.map(|_| Source::staged(self.output, shards.reader()?, &config, source.model())).transpose()?;
+        let (calibrated, statistics) = (calibration.zip(build.as_ref()), gathered.or(imatrix).unwrap_or(&nothing));
+        let compensating = calibrated.filter(|_| recipe.compensates());
+        let fit_statistics = round(&writer, staging, recipe, statistics, compensating, rounded)?;
+        let held_back =
             calibrated.map(|(calibration, build)| calibration.measure(source, build, runtime)).transpose()?;
         staging.write("config.json", format!("{config:#}\n").as_bytes())?;
-        Ok::<_, Error>((planned, shards, fitted, measured.unwrap_or_default()))
-    });
-    let (planned, shards, fit_statistics, (measured_kl, measured_kl_by_window)) = written?;
-    let (origin, mtp_source, imatrix) = origins?;
-    if checkpoint::stamp(&inputs)? != stamp {
-        return Err(Error::file(source.path(), "it or another input changed during the conversion"));
+        Ok(Written { planned, shards, fit_statistics, held_back: held_back.unwrap_or_default() })
     }
-    let converted = Converted {
-        plan: planned.report.clone(),
-        method: recipe.method(),
-        fit_statistics: Some(fit_statistics.values().copied().sum()).filter(|sum: &FitStatistics| sum.groups > 0),
-        measured_kl,
-        measured_kl_by_window,
-    };
-    runtime.progress.stage("hashing the build", 1);
-    let manifest = Manifest {
-        version: VERSION,
-        quality_qualified: false,
-        tool: Tool::running(),
-        source: origin,
-        licence,
-        mtp_source,
-        grafted_by: None,
-        dropped_vision: source.trunk.dropped_vision_tensors() > 0,
-        imatrix,
-        calibration: calibration.map(|calibration| calibration.text.clone()),
-        method: recipe.method(),
-        fit: recipe.fit,
-        tuning: rounding.then_some(recipe.tuning),
-        frontier: planned.predicted_frontier(),
-        plan: planned.plan,
-        // The reasons name the user's policy by its path.
-        report: PlanReport { overruled: Vec::new(), ..planned.report },
-        fit_statistics,
-        held_back_kl: measured_kl,
-        results: Vec::new(),
-        files: Vec::new(),
-    };
-    manifest.seal(&staging, output)?;
-    staging.commit(shards)?;
-    Ok(converted)
+
+    /// Adds the manifest and the card, and puts the folder in its place.
+    fn finish(
+        self,
+        Written { planned, shards, fit_statistics, held_back: (measured_kl, measured_kl_by_window) }: Written,
+        (origin, mtp_source, imatrix): (Origin, Option<Origin>, Option<FileDigest>),
+        calibration: Option<&Calibration>,
+    ) -> Result<Converted> {
+        let Self { source, recipe, .. } = self;
+        if checkpoint::stamp(&self.inputs)? != self.stamp {
+            return Err(Error::file(source.path(), "it or another input changed during the conversion"));
+        }
+        let converted = Converted {
+            plan: planned.report.clone(),
+            method: recipe.method(),
+            fit_statistics: Some(fit_statistics.values().copied().sum()).filter(|sum: &FitStatistics| sum.groups > 0),
+            measured_kl,
+            measured_kl_by_window,
+        };
+        self.runtime.progress.stage("hashing the build", 1);
+        let manifest = Manifest {
+            version: VERSION,
+            quality_qualified: false,
+            tool: Tool::running(),
+            source: origin,
+            licence: self.licence,
+            mtp_source,
+            grafted_by: None,
+            dropped_vision: source.trunk.dropped_vision_tensors() > 0,
+            imatrix_superseded: imatrix.is_some() && self.prepared.imatrix.is_none(),
+            imatrix,
+            calibration: calibration.map(|calibration| calibration.text.clone()),
+            method: recipe.method(),
+            fit: recipe.fit,
+            tuning: recipe.compensates().then_some(recipe.tuning),
+            frontier: planned.predicted_frontier(),
+            plan: planned.plan,
+            // The reasons name the user's policy by its path.
+            report: PlanReport { overruled: Vec::new(), ..planned.report },
+            fit_statistics,
+            held_back_kl: measured_kl,
+            results: Vec::new(),
+            files: Vec::new(),
+        };
+        manifest.seal(&self.staging, self.output)?;
+        self.staging.commit(shards)?;
+        Ok(converted)
+    }
 }
 
 /// Fills the shards from where `rounded` left off, and returns what the fit did to each module.

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::arch::{Model, Weights};
 use crate::checkpoint::FileDigest;
 use crate::error::At;
-use crate::trial::{is_built_in_suite, load_suite, tokens_sha256};
+use crate::trial::{BUILT_IN_SUITE, is_built_in_suite, load_suite, tokens_sha256};
 use crate::{CalibrationText, Error, Recipe, Result, Runtime, Source, Text, checkpoint};
 
 const BUILT_IN_TEXT: &str = include_str!("texts/calibration.txt");
@@ -51,8 +51,8 @@ fn default_tokens(model: &Model) -> usize {
 impl Corpus {
     /// The first `tokens` tokens of a text in windows of 512, as llama-imatrix takes them, with none held back.
     ///
-    /// The text is the built-in one, or a file: a suite (`.json`, or `builtin`), of which only the calibration cases are read, JSON
-    /// Lines (`.jsonl`) with `messages` or `text` on each line, or plain text.
+    /// The text is the built-in one, or a file: plain text, JSON Lines (`.jsonl`) with `messages` or `text` on each
+    /// line, or a suite (`.json`, or `builtin`), of which only the calibration cases are read.
     ///
     /// # Errors
     /// If the file is malformed or has under 32 tokens, or `tokens` is outside 32 to 2^24.
@@ -130,6 +130,10 @@ impl Corpus {
                 format!("it has {} tokens, and calibration needs {MIN_TOKENS}", stream.len()),
             ));
         }
+        if let Some(token) = stream.iter().find(|&&token| token as usize >= source.model().vocabulary) {
+            let cause = format!("token {token} is outside the vocabulary of {}", source.model().vocabulary);
+            return Err(Error::file(path.unwrap_or(source.path()), cause));
+        }
         let (found, advised) = (stream.len(), tokens.unwrap_or(advised_tokens(source.model())));
         if found < advised {
             runtime.note(format!(
@@ -140,15 +144,13 @@ impl Corpus {
         if let Some(bos) = text.bos()? {
             windows.iter_mut().for_each(|window| window[0] = bos);
         }
-        Ok((
-            Self {
-                name,
-                file: path.filter(|path| path.is_file()).map(FileDigest::of).transpose()?,
-                windows,
-                held_back: Vec::new(),
-            },
-            wanted,
-        ))
+        let file = match path {
+            Some(path) if is_built_in_suite(path) => {
+                Some(FileDigest::of_stream("builtin suite", BUILT_IN_SUITE.as_bytes()).at(path)?)
+            }
+            _ => path.filter(|path| path.is_file()).map(FileDigest::of).transpose()?,
+        };
+        Ok((Self { name, file, windows, held_back: Vec::new() }, wanted))
     }
 }
 

@@ -12,8 +12,8 @@ use crate::arch::{Model, Role, Tensor, Weights};
 use crate::constraints::matrices;
 use crate::imatrix::{sample_rows, typical_energy, weighted_squares};
 use crate::output::{round_alone, rounding_error};
-use crate::plan::{VERSION, each_named, read_versioned, write_json};
-use crate::{Method, Metric, Recipe, Result, Runtime, Source, Statistics};
+use crate::stored::{VERSION, each_named, read_versioned, write_json};
+use crate::{Recipe, Result, Runtime, Source, Statistics};
 
 /// What a table's costs measure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,8 +65,8 @@ fn role_weight(model: &Model, tensor: &Tensor) -> f64 {
 }
 
 /// The factor on value and output projections up to a layer whose experts build the attention sink. A first token
-/// attends only to itself, and where those are coarse, a few in a hundred are routed past the sink's expert and ruin
-/// their whole window. That is a cliff, so no gradient shows it. A dense layer has none.
+/// attends only to itself, and where those are coarse, about one in a hundred is routed past the sink's expert and ruins
+/// its whole window. That is a cliff, so no gradient shows it. A dense layer has none.
 const BEFORE_SINK: f64 = 6.0;
 /// Without compensation, 2-bit rows shrink and the shrinkage adds up over layers, which no squared error shows.
 const UNCOMPENSATED_2_BITS: f64 = 2.0;
@@ -77,11 +77,7 @@ impl CostTable {
     /// # Errors
     /// If weights or statistics cannot be read, or a weight does not fit the 16-bit type.
     pub fn measure(source: &Source, statistics: &Statistics, recipe: &Recipe, runtime: &Runtime) -> Result<Self> {
-        let unit = match recipe.metric {
-            Metric::Raw => Unit::Raw,
-            Metric::Best if statistics.has_sensitivity() => Unit::Nats,
-            Metric::Best => Unit::RoleWeighted,
-        };
+        let unit = recipe.unit(statistics.has_sensitivity());
         let matrices: Vec<&Tensor> = matrices(source.model()).collect();
         let model = source.model();
         let sink = statistics.sink_block(model)?.map(|block| &model[model.blocks[block].branches[0].output]);
@@ -92,11 +88,7 @@ impl CostTable {
             let feeds_sink = matches!(tensor.role, Role::AttnV | Role::AttnOut) && tensor.layer <= sink;
             for Cost { format, cost } in costs.iter_mut().filter(|_| unit != Unit::Raw) {
                 *cost *= if feeds_sink { BEFORE_SINK } else { 1.0 };
-                *cost *= if format.bits() == 2 && recipe.method() != Method::Compensated {
-                    UNCOMPENSATED_2_BITS
-                } else {
-                    1.0
-                };
+                *cost *= if format.bits() == 2 && !recipe.compensates() { UNCOMPENSATED_2_BITS } else { 1.0 };
             }
             runtime.progress.advance(1);
             Ok((tensor.module().to_owned(), costs))
@@ -158,6 +150,8 @@ fn tensor_costs(
     let mut costs: Vec<Cost> = Format::all_for(tensor.columns()).map(|format| Cost { format, cost: 0.0 }).collect();
     for (expert, mass) in experts {
         let columns = importance[expert].clone().unwrap_or_else(|| vec![1.0; tensor.columns()]);
+        // Nats need the sensitivity's own columns, whatever the fit is weighted by.
+        let priced = sensitivity.as_ref().and_then(|s| s.columns(expert)).unwrap_or_else(|| columns.clone());
         let rows =
             sensitivity.as_ref().map_or_else(|| vec![1.0; tensor.outputs()], |sensitivity| sensitivity.rows(expert));
         let (mut errors, mut energy) = (vec![0.0; costs.len()], 0.0);
@@ -174,13 +168,13 @@ fn tensor_costs(
                 let packed =
                     round_alone(weights.view(), cost.format, recipe.dtype(), recipe.lone_fit(), Some(&columns));
                 let decoded = packed.map_err(|error| rounding_error(source, tensor, &error))?.0.decode();
-                *error += scaled_up(weighted_squares((decoded - &weights).view(), &columns));
+                *error += scaled_up(weighted_squares((decoded - &weights).view(), &priced));
             }
         }
         for (cost, error) in costs.iter_mut().zip(errors) {
             cost.cost += match &sensitivity {
                 Some(sensitivity) => {
-                    let compensated = recipe.method() == Method::Compensated;
+                    let compensated = recipe.compensates();
                     let share = if compensated { sensitivity.compensated_share(cost.format.bits()) } else { 1.0 };
                     error * mass / f64::from(shares[expert]) * f64::from(share)
                 }

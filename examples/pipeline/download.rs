@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use crate::checkpoint::{self, FileDigest};
 use crate::error::{At, abridged};
 use crate::hub::{HubFile, home, variable};
-use crate::origin::is_notice;
+use crate::licence::is_notice;
 use crate::{Hub, Repository, Result, Runtime, gguf};
 
 impl Hub {
@@ -36,8 +36,7 @@ impl Hub {
         let folder = cache.join(format!("models--{}", repository.id.replace('/', "--")));
         let (reference, snapshots) = (folder.join("refs").join(&repository.revision), folder.join("snapshots"));
         let known = checkpoint::files::read_text(&reference).unwrap_or(repository.revision.clone());
-        let cached = Some(snapshots.join(known.trim()).join(repository.file.as_deref().unwrap_or("")))
-            .filter(|path| path.exists());
+        let cached = cached(&snapshots.join(known.trim()), repository);
         if variable("HF_HUB_OFFLINE").is_some_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()))
         {
             return cached.ok_or_else(|| repository.error("it is not in the cache, and HF_HUB_OFFLINE is set"));
@@ -107,11 +106,26 @@ impl Hub {
     }
 }
 
+/// The model in a snapshot. A set of GGUF shards may be named without their numbers.
+fn cached(snapshot: &Path, repository: &Repository) -> Option<PathBuf> {
+    let path = snapshot.join(repository.file.as_deref().unwrap_or(""));
+    if path.exists() || repository.file.is_none() {
+        return path.exists().then_some(path);
+    }
+    let set = |path: &Path| gguf::set_name(&path.to_string_lossy()).to_owned();
+    let siblings = path.parent()?.read_dir().ok()?.flatten().map(|entry| entry.path());
+    siblings.filter(|sibling| set(sibling) == set(&path)).min()
+}
+
 /// The model's path within the repository, and the files that it needs.
 fn choose<'a>(repository: &Repository, files: &'a [HubFile]) -> Result<(&'a str, Vec<&'a HubFile>)> {
     let describes = |file: &&HubFile| file.path == "README.md" || is_notice(&file.path);
     if repository.file.is_none() && files.iter().any(|file| file.path == "config.json") {
-        let of_model = |file: &&HubFile| !file.path.contains('/') && checkpoint::files::is_model_file(&file.path);
+        // An index may give its shards any name. Beside the usual names, other weights are a second copy.
+        let is_weights = |file: &HubFile| !file.path.contains('/') && file.path.ends_with(".safetensors");
+        let usual = |file: &HubFile| !file.path.contains('/') && checkpoint::files::is_model_file(&file.path);
+        let renamed = !files.iter().any(|file| usual(file) && is_weights(file));
+        let of_model = |file: &&HubFile| usual(file) || (renamed && is_weights(file));
         let wanted: Vec<_> = files.iter().filter(|file| of_model(file) || describes(file)).collect();
         if wanted.iter().any(|file| file.path.ends_with(".safetensors")) {
             return Ok(("", wanted));

@@ -1,3 +1,4 @@
+use std::any::Any;
 use std::path::Path;
 
 use crate::{alloc, arch, checkpoint, forward, gguf, metrics};
@@ -37,7 +38,9 @@ impl Error {
 
 impl From<gguf::Error> for Error {
     fn from(error: gguf::Error) -> Self {
-        Self::file(&error.path, error.cause)
+        let mut ours = checkpoint::Error::new(&error.path, error.cause);
+        ours.io_kind = error.io_kind;
+        ours.into()
     }
 }
 
@@ -46,9 +49,12 @@ pub(crate) trait At<T> {
     fn at(self, path: &Path) -> Result<T>;
 }
 
-impl<T, E: ToString> At<T> for Result<T, E> {
+impl<T, E: ToString + Any> At<T> for Result<T, E> {
     fn at(self, path: &Path) -> Result<T> {
         self.map_err(|cause| {
+            if let Some(error) = (&cause as &dyn Any).downcast_ref() {
+                return checkpoint::Error::io(path, error).into();
+            }
             let cause = cause.to_string();
             Error::file(path, cause.strip_prefix(&format!("{}: ", path.display())).unwrap_or(&cause))
         })

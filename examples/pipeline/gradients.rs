@@ -7,11 +7,11 @@ use ndarray::ArrayView2;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use crate::affine::{self, Compensator, Dtype, Effort, Format, OutputMetric};
+use crate::affine::OutputMetric;
 use crate::arch::{Block, Core, Model, Tensor, TensorId, Weights};
 use crate::forward::{Batch, Matrix, Observer, Precision, Route, Runner, Site};
 use crate::imatrix::{Hessian, PanelHessian, Sensitivity, row_squares, token_weights};
-use crate::output::rounding_error;
+use crate::probe::compensated_shares;
 use crate::sweeps::Sweeps;
 use crate::{Result, Runtime, Source, Statistics};
 
@@ -20,9 +20,7 @@ const LABEL_SEED: u64 = 0x5eed;
 const PROBE_TOKENS: f64 = 8.0;
 // What the sweep finds depends on no `Tuning`, so that one calibration serves them all. It uses these in its place.
 const TOKEN_POWER: f32 = 0.5;
-const PROBE_DAMPING: f32 = 0.02;
 const PROBE_OUTPUT_DAMPING: f32 = 0.2;
-const PROBE_SHRINKAGE: f32 = 1.0;
 
 /// What compensated rounding needs from the backward sweep, beside the panels.
 #[derive(Default, Serialize, Deserialize)]
@@ -258,47 +256,4 @@ impl Sweeps {
         }
         Ok(())
     }
-}
-
-/// For tensors that read the same inputs: the cost of compensated rounding over that of a fit, at 2, 3 and 4 bits,
-/// measured on a sample of one expert's rows.
-fn compensated_shares(
-    source: &Source,
-    tensors: &[TensorId],
-    expert: usize,
-    mut hessian: Hessian,
-) -> Result<Vec<[f32; 3]>> {
-    const ROWS: usize = 64;
-    let model = source.model();
-    let Some(group) =
-        Format::all_for(model[tensors[0]].columns()).map(Format::group).filter(|&group| group <= 64).max()
-    else {
-        return Ok(vec![[1.0; 3]; tensors.len()]);
-    };
-    hessian.shrink(None, PROBE_SHRINKAGE);
-    let matrix = hessian.matrix();
-    let (diagonal, compensator) =
-        (matrix.diag().to_vec(), Compensator::new(matrix.view(), group, PROBE_DAMPING).expect("the width was checked"));
-    let measure = |&id: &TensorId| {
-        let (tensor, rows) = (&model[id], model[id].expert_rows(expert));
-        let sample = rows.clone().step_by(rows.len().div_ceil(ROWS)).map(|row| source.rows(id, row..row + 1));
-        let sample = sample.collect::<Result<Vec<_>, _>>()?.concat();
-        let weights = ArrayView2::from_shape((sample.len() / tensor.columns(), tensor.columns()), &sample)
-            .expect("whole rows were read");
-        let cost =
-            |packed: affine::Packed| compensator.row_costs((packed.decode() - weights).view()).iter().sum::<f32>();
-        let share = |bits| {
-            let format = Format::new(bits, group)?;
-            let fitted = cost(affine::fit(
-                weights,
-                format,
-                Dtype::Bf16,
-                Some(&diagonal[..]).filter(|_| !compensator.repaired()),
-            )?);
-            let compensated = cost(compensator.round(weights, format, Dtype::Bf16, Effort::default(), None)?);
-            Ok(if fitted > 0.0 { compensated / fitted } else { 1.0 })
-        };
-        (|| Ok([share(2)?, share(3)?, share(4)?]))().map_err(|error| rounding_error(source, tensor, &error))
-    };
-    tensors.par_iter().map(measure).collect()
 }

@@ -12,7 +12,7 @@ use crate::checkpoint::audit::MANIFEST_FILE;
 use crate::checkpoint::{self, FileDigest, Layout, Spec, Staging};
 use crate::container::Files;
 use crate::output::{self, Writer};
-use crate::{Error, Head, Manifest, Origin, Plan, Result, Runtime, Source, Statistics, Tool, card, mtp, planning};
+use crate::{Error, Head, Manifest, Origin, Plan, Result, Runtime, Source, Statistics, Tool, card, mtp, report};
 
 /// What [`graft`] did.
 #[derive(Clone, Debug, Serialize)]
@@ -78,7 +78,7 @@ pub fn graft(folder: &Path, from: &Path, bits: usize, runtime: &Runtime) -> Resu
     staging.write("config.json", format!("{config:#}\n").as_bytes())?;
     if let Some(mut manifest) = manifest {
         manifest.plan.tensors.extend(plan.tensors.clone());
-        let now = planning::describe(model, &manifest.plan, manifest.report.memory.context);
+        let now = report::describe(model, &manifest.plan, manifest.report.memory.context);
         let earlier = std::mem::replace(&mut manifest.report.bytes, layout.file_bytes());
         manifest
             .frontier

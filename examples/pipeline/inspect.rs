@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::arch::Weights;
-
+use crate::companions::Companions;
 use crate::container::{Coding, Container, Files, is_head_tensor};
 use crate::gguf::{self, Gguf};
 use crate::source::{is_safetensors, open_container};
@@ -41,7 +41,7 @@ pub struct TypeCount {
     pub parameters: u64,
 }
 
-/// Describes a GGUF, an imatrix, a safetensors folder or an MLX build, from headers alone. A readable container with
+/// Describes a GGUF, an imatrix, a safetensors folder or an MLX build, without reading weights. A readable container with
 /// a model that cannot be converted is no error: see [`Inspection::problems`].
 ///
 /// # Errors
@@ -82,10 +82,13 @@ pub fn inspect(path: &Path) -> Result<Inspection> {
                 "architecture": model.model_type, "layers": model.layers, "hidden": model.hidden,
                 "vocabulary": model.vocabulary, "experts": model.trunk().map(|tensor| tensor.experts()).max().filter(|&n| n > 1),
                 "tied": model.head == model.embedding, "parameters": model.parameters(),
-                "bpw": 8.0 * source.trunk_bytes() as f64 / model.parameters() as f64,
+                "bpw": model.bits_per_weight(source.trunk_bytes()),
                 "mtp_head": container.tensors.keys().any(|name| is_head_tensor(name, model.layers)),
             });
             found.facts = facts.as_object().cloned().unwrap_or_default();
+            found
+                .problems
+                .extend(Companions::of(&source).err().map(|error| format!("it cannot be converted: {error}")));
         }
         Err(error) => found.problems.push(format!("it cannot be converted by itself: {error}")),
     }

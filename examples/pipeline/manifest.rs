@@ -9,8 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::affine::{Fit, FitStatistics};
 use crate::checkpoint::audit::MANIFEST_FILE;
 use crate::checkpoint::{self, FileDigest, Staging};
-
-use crate::plan::parse_versioned;
+use crate::stored::parse_versioned;
 use crate::{Error, FrontierPoint, Licence, Measured, Method, Origin, Plan, PlanReport, Result, Tuning, card};
 
 /// The program that made something.
@@ -62,13 +61,16 @@ pub struct Manifest {
     pub dropped_vision: bool,
     /// The imatrix given.
     pub imatrix: Option<FileDigest>,
+    /// Whether calibration took its place.
+    #[serde(default)]
+    pub imatrix_superseded: bool,
     /// The text calibrated on.
     pub calibration: Option<CalibrationText>,
     /// The rounding.
     pub method: Method,
     /// How fits searched.
     pub fit: Fit,
-    /// The settings of compensated rounding, if that was used.
+    /// The settings of compensated rounding, if that was used, as they were given: a short calibration damps further.
     pub tuning: Option<Tuning>,
     /// The formats.
     pub plan: Plan,

@@ -73,11 +73,8 @@ pub(crate) fn config(source: &Source, plan: &Plan, stop_tokens: &[u64]) -> Resul
     if !stop_tokens.is_empty() {
         config["eos_token_id"] = stop_tokens.into();
     }
-    if let Some(fields) = config.as_object_mut() {
-        fields
-            .iter_mut()
-            .filter(|(key, _)| key.ends_with("torch_dtype") || *key == "dtype")
-            .for_each(|(_, value)| *value = plan.dtype.to_string().into());
+    for field in ["/dtype", "/torch_dtype", "/text_config/dtype", "/text_config/torch_dtype"] {
+        config.pointer_mut(field).into_iter().for_each(|value| *value = plan.dtype.to_string().into());
     }
     Ok(config)
 }
@@ -115,7 +112,7 @@ impl Writer<'_> {
         Ok(())
     }
 
-    pub fn write_floats(&self, tensor: &Tensor, first_row: usize, mut values: Vec<f32>) -> Result<()> {
+    fn write_floats(&self, tensor: &Tensor, first_row: usize, mut values: Vec<f32>) -> Result<()> {
         if self.source.model().mtp.is_some() {
             tensor.to_raw_form(&mut values);
         }

@@ -3,15 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::affine::{Dtype, Format};
 use crate::arch::{Model, Tensor};
-use crate::{Error, Result, checkpoint, mtp};
-
-/// The version of plans, cost tables, manifests and receipts.
-pub(crate) const VERSION: u32 = 1;
+use crate::stored::{VERSION, each_named, read_versioned, write_json};
+use crate::{Error, Result, mtp};
 
 /// Each matrix's format by MLX module path. `None` leaves it in float.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,52 +20,6 @@ pub struct Plan {
     /// The formats.
     #[serde(deserialize_with = "each_named")]
     pub tensors: BTreeMap<String, Option<Format>>,
-}
-
-/// Reads a map so that an error names its key, and no key silently replaces another.
-pub(crate) fn each_named<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(
-    from: D,
-) -> Result<BTreeMap<String, T>, D::Error> {
-    use serde::de::{Error, MapAccess, Visitor};
-    struct Named<T>(BTreeMap<String, T>);
-    impl<'de, T: Deserialize<'de>> Visitor<'de> for Named<T> {
-        type Value = BTreeMap<String, T>;
-
-        fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-            f.write_str("an object with one entry per tensor")
-        }
-
-        fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self::Value, A::Error> {
-            while let Some(name) = map.next_key::<String>()? {
-                let value = map.next_value().map_err(|error| A::Error::custom(format!("tensor {name:?}: {error}")))?;
-                if self.0.insert(name.clone(), value).is_some() {
-                    return Err(A::Error::custom(format!("tensor {name:?} is listed twice")));
-                }
-            }
-            Ok(self.0)
-        }
-    }
-    from.deserialize_map(Named(BTreeMap::new()))
-}
-
-/// Reads a JSON file of ours, after checking its version.
-pub(crate) fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    parse_versioned(path, &checkpoint::files::read_text(path)?)
-}
-
-pub(crate) fn parse_versioned<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        version: u32,
-    }
-    match checkpoint::files::parse_json::<Versioned>(path, text)?.version {
-        VERSION => Ok(checkpoint::files::parse_json(path, text)?),
-        other => Err(Error::file(path, format!("it has version {other}, and this release reads version {VERSION}"))),
-    }
-}
-
-pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
-    Ok(checkpoint::files::write_atomically(path, |out| writeln!(out, "{:#}", serde_json::json!(value)))?)
 }
 
 impl Plan {

@@ -1,17 +1,15 @@
 //! Turns a target into a plan, and explains it.
 
 use bytesize::ByteSize;
-use serde::{Deserialize, Serialize};
 
-use crate::affine::Format;
 use crate::alloc::{self, Budget, Problem, Solution};
 use crate::arch::{Model, Weights};
 use crate::constraints::{constrained, format_of, matrices, unconstrained};
-use crate::error::abridged;
 use crate::output::{layout, tensor_bytes};
+use crate::report::{describe, notes};
 use crate::{
-    Calibration, Corpus, CostTable, Error, MemoryEstimate, Metric, Plan, Recipe, Result, Runtime, Source, Statistics,
-    Target, Unit,
+    Calibration, Corpus, CostTable, Error, FrontierPoint, Overruled, Plan, PlanReport, Recipe, Result, Runtime, Source,
+    Statistics, Target, Unit,
 };
 
 /// A plan, the costs that it was made from, and what follows from it.
@@ -36,92 +34,13 @@ impl Planned {
     }
 }
 
-/// Sizes and predictions.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct PlanReport {
-    /// The size of all weight files.
-    pub bytes: u64,
-    /// The trunk's tensor bits over its parameters.
-    pub bpw: f64,
-    /// The tensor bytes of the MTP head.
-    pub mtp_bytes: u64,
-    /// The bytes that decoding one token reads.
-    pub read_bytes_per_token: u64,
-    /// What running the build takes.
-    pub memory: MemoryEstimate,
-    /// The Python file that mlx-lm must be allowed to run, where it lacks the architecture.
-    pub model_file: Option<String>,
-    /// The KL that measured sensitivity predicts.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub predicted_kl: Option<f64>,
-    /// The plan's total cost.
-    pub cost: Option<f64>,
-    /// What that measures.
-    pub cost_unit: Option<Unit>,
-    /// The share of the cost that a better plan could still remove, at most.
-    pub gap: Option<f64>,
-    /// The cost at the same size without floors, pins, orderings and ties.
-    pub unconstrained_cost: Option<f64>,
-    /// The cost at the same size without the cap on bytes read.
-    pub uncapped_cost: Option<f64>,
-    /// Where a constraint overruled the metric.
-    pub overruled: Vec<Overruled>,
-    /// Every matrix.
-    pub tensors: Vec<PlannedTensor>,
-}
-
-/// One matrix of a plan.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct PlannedTensor {
-    /// The MLX module path.
-    pub name: String,
-    /// Its role.
-    pub role: String,
-    /// Its layer.
-    pub layer: Option<usize>,
-    /// Whether it belongs to the MTP head.
-    pub mtp: bool,
-    /// Its format, or `None` for float.
-    pub format: Option<Format>,
-    /// Its weights.
-    pub parameters: u64,
-    /// Its size.
-    pub bytes: u64,
-}
-
-/// A tensor whose format the metric alone would have chosen against a constraint.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Overruled {
-    /// The MLX module path.
-    pub name: String,
-    /// The constraint.
-    pub reason: String,
-    /// What the metric wanted.
-    pub wanted: Option<Format>,
-    /// What it got.
-    pub given: Option<Format>,
-    /// The bytes that this took from other tensors.
-    pub extra_bytes: i64,
-}
-
-/// The least cost at one size.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct FrontierPoint {
-    /// About the size of all weight files.
-    pub bytes: u64,
-    /// The trunk's bits per weight.
-    pub bpw: f64,
-    /// The cost.
-    pub cost: f64,
-}
-
 /// Makes the plan that [`convert`](crate::convert) would, calibrating first if the recipe's costs need it.
 ///
 /// # Errors
 /// If the target cannot be met (the message gives the smallest that can), constraints contradict each other, an
 /// input does not belong to this model, or calibration fails.
 pub fn plan(source: &Source, recipe: &Recipe, runtime: &Runtime) -> Result<Planned> {
-    let imatrix = prepare(source, recipe, runtime)?.0;
+    let imatrix = prepare(source, recipe, recipe.calibrates(), runtime)?.imatrix.unwrap_or_default();
     let informed = recipe.costs.is_some() || imatrix.has_sensitivity();
     let calibration = (recipe.calibrates() && recipe.needs_costs() && !informed)
         .then(|| {
@@ -131,18 +50,32 @@ pub fn plan(source: &Source, recipe: &Recipe, runtime: &Runtime) -> Result<Plann
     plan_with(source, recipe, calibration.as_ref().map_or(&imatrix, Calibration::statistics), true, runtime)
 }
 
-/// Everything that can be refused before the long work: returns the checked imatrix and about the output's size.
-pub(crate) fn prepare(source: &Source, recipe: &Recipe, runtime: &Runtime) -> Result<(Statistics, u64)> {
-    let model = source.model();
-    let imatrix = recipe.imatrix.as_deref().map(Statistics::open).transpose()?;
-    imatrix.iter().try_for_each(|imatrix| imatrix.review(model, 1.0, runtime))?;
-    let imatrix = imatrix.unwrap_or_default();
-    let unit = match (&recipe.costs, recipe.metric) {
-        (Some(costs), _) => costs.unit,
-        (None, Metric::Raw) => Unit::Raw,
-        _ if recipe.calibrates() || imatrix.has_sensitivity() => Unit::Nats,
-        _ => Unit::RoleWeighted,
-    };
+/// What was found out before the long work.
+pub(crate) struct Prepared {
+    /// The checked imatrix, unless there is none or calibration takes its place.
+    pub imatrix: Option<Statistics>,
+    /// About the output's size.
+    pub bytes: u64,
+}
+
+/// Refuses whatever can be refused before the long work.
+pub(crate) fn prepare(source: &Source, recipe: &Recipe, calibrates: bool, runtime: &Runtime) -> Result<Prepared> {
+    let (model, mut imatrix) = (source.model(), None);
+    if let Some(path) = &recipe.imatrix {
+        let statistics = Statistics::open(path)?;
+        if calibrates {
+            // What it leaves uncovered does not matter then, but one for another model is still a mistake.
+            statistics.review(model, 1.0, &Runtime { progress: &(), ..runtime.spilling_to(&runtime.scratch) })?;
+        } else {
+            statistics.review(model, 1.0, runtime)?;
+        }
+        imatrix = Some(statistics).filter(|statistics| !calibrates || statistics.has_sensitivity());
+        if imatrix.is_none() {
+            runtime.note(format!("{}: it is not used, since calibration gathers its own statistics", path.display()));
+        }
+    }
+    let measured = recipe.unit(calibrates || imatrix.as_ref().is_some_and(Statistics::has_sensitivity));
+    let unit = recipe.costs.as_ref().map_or(measured, |costs| costs.unit);
     let planner = Planner::new(model, &CostTable::blank(model, unit), recipe)?;
     if let Some(policy) = &recipe.policy {
         for idle in policy.constrain(&mut unconstrained(model, &CostTable::blank(model, unit))?)? {
@@ -156,7 +89,7 @@ pub(crate) fn prepare(source: &Source, recipe: &Recipe, runtime: &Runtime) -> Re
         Target::BitsPerWeight(bpw) => (bpw / 8.0 * model.parameters() as f64) as u64,
         _ => 0,
     };
-    Ok((imatrix, asked.min(largest).max(smallest)))
+    Ok(Prepared { imatrix, bytes: asked.min(largest).max(smallest) })
 }
 
 /// `explain` asks for costs even where the target leaves nothing to choose.
@@ -184,17 +117,13 @@ pub(crate) fn plan_with(
             report.bytes - report.tensors.iter().filter(|tensor| !tensor.mtp).map(|tensor| tensor.bytes).sum::<u64>();
         let point = |(bytes, cost)| FrontierPoint {
             bytes: bytes + outside,
-            bpw: bits_per_weight(model, bytes + planner.small_bytes),
+            bpw: model.bits_per_weight(bytes + planner.small_bytes),
             cost,
         };
         frontier = constrained(model, costs, &free)?.frontier()?.into_iter().map(point).collect();
     }
     notes(model, recipe, &report, runtime);
     Ok(Planned { plan, costs, report, frontier })
-}
-
-fn bits_per_weight(model: &Model, trunk_bytes: u64) -> f64 {
-    8.0 * trunk_bytes as f64 / model.parameters() as f64
 }
 
 struct Planner<'a> {
@@ -222,7 +151,7 @@ impl<'a> Planner<'a> {
         let (model, smallest) = (self.model, self.problem.smallest()?);
         let least = self.to_plan(&smallest)?;
         let (least_bytes, least_bpw) =
-            (layout(model, &least).file_bytes(), bits_per_weight(model, smallest.bytes + self.small_bytes));
+            (layout(model, &least).file_bytes(), model.bits_per_weight(smallest.bytes + self.small_bytes));
         let too_small = |asked: String| {
             let (size, bpw) = (ByteSize(least_bytes).display().si(), (least_bpw * 1e3).ceil() / 1e3);
             Error::Refused(format!(
@@ -300,61 +229,5 @@ impl<'a> Planner<'a> {
             }));
         }
         Ok(())
-    }
-}
-
-pub(crate) fn describe(model: &Model, plan: &Plan, context: usize) -> PlanReport {
-    let (mut report, mut trunk_bytes) =
-        (PlanReport { bytes: layout(model, plan).file_bytes(), ..PlanReport::default() }, 0);
-    for tensor in model.tensors() {
-        let (format, bytes) = (plan.format(tensor), tensor_bytes(tensor, plan.format(tensor)));
-        if tensor.mtp {
-            report.mtp_bytes += bytes;
-        } else {
-            trunk_bytes += bytes;
-            report.read_bytes_per_token += (bytes as f64 * model.read_share(tensor)).ceil() as u64;
-        }
-        if tensor.is_matrix() {
-            let (name, role, parameters) =
-                (tensor.module().to_owned(), tensor.role.name().to_owned(), tensor.values() as u64);
-            report.tensors.push(PlannedTensor {
-                name,
-                role,
-                layer: tensor.layer,
-                mtp: tensor.mtp,
-                format,
-                parameters,
-                bytes,
-            });
-        }
-    }
-    let (memory, model_file) =
-        (MemoryEstimate::of(model, report.bytes, context), model.model_file.map(|(name, _)| name.into()));
-    PlanReport { bpw: bits_per_weight(model, trunk_bytes), memory, model_file, ..report }
-}
-
-fn notes(model: &Model, recipe: &Recipe, report: &PlanReport, runtime: &Runtime) {
-    let group = if let Target::Uniform(format) = recipe.target { format.group() } else { 64 };
-    let narrow = model.tensors().iter().filter(|tensor| tensor.is_matrix()).zip(&report.tensors);
-    let narrow: Vec<_> = narrow.filter(|(tensor, _)| !tensor.columns().is_multiple_of(group)).collect();
-    for (in_float, what) in [(false, "get a smaller group"), (true, "stay in float")] {
-        let names = narrow.iter().filter(|(_, planned)| planned.format.is_none() == in_float);
-        let names: Vec<_> =
-            names.map(|(tensor, planned)| format!("{} (width {})", planned.name, tensor.columns())).collect();
-        if !names.is_empty() {
-            runtime
-                .note(format!("groups of {group} do not divide these tensors, so they {what}: {}", abridged(&names)));
-        }
-    }
-    let used = match recipe.target {
-        Target::Size(bytes) => report.bytes as f64 / bytes as f64,
-        Target::BitsPerWeight(bpw) => report.bpw / bpw,
-        _ => 1.0,
-    };
-    if used < 0.99 {
-        runtime.note(format!(
-            "the plan uses {:.1}% of the budget: no allowed step up both fits and lowers the error",
-            100.0 * used
-        ));
     }
 }

@@ -67,10 +67,7 @@ pub fn bits_by_layer(report: &PlanReport) -> String {
                 columns().map(|(x, &layer)| (x, x + CELL.0, Some(layer))).chain([(CORNER.0, right, None)])
             {
                 let inside = tensors.iter().filter(|tensor| tensor.layer == layer);
-                let (bytes, weights) =
-                    inside.fold((0.0, 0.0), |sum, t| (sum.0 + t.bytes as f64, sum.1 + t.parameters as f64));
-                if weights > 0.0 {
-                    let bits = 8.0 * bytes / weights;
+                if let Some(bits) = PlannedTensor::bits_per_weight(inside.copied()) {
                     canvas.draw(&Rectangle::new([(left, top), (right - 1, top + CELL.1 - 1)], shade(bits).filled()))?;
                     let (label, colour) =
                         (format!("{bits:.*}", usize::from(bits < 10.0)), if bits < 3.4 { WHITE } else { INK });

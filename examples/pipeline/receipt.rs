@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::checkpoint::FileDigest;
 use crate::metrics::Summary;
 use crate::mtp::Acceptance;
-use crate::plan::{VERSION, read_versioned, write_json};
+use crate::stored::{VERSION, read_versioned, write_json};
 use crate::trial::tokens_sha256;
 use crate::{Error, Origin, Result, Runtime, ScoreOptions, ScoreReport, Source, Text, Tool, Trial, TrialCase, score};
 

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::affine::{Dtype, Effort, Fit, Format};
+use crate::affine::{Dtype, Fit, Format};
 use crate::alloc::{Policy, Solver};
-use crate::{CostTable, Plan, mtp};
+use crate::{CostTable, Plan, Tuning, Unit, mtp};
 
 /// What decides each tensor's format.
 #[derive(Clone, Debug)]
@@ -125,90 +125,31 @@ impl Recipe {
         matches!(self.target, Target::Size(_) | Target::BitsPerWeight(_))
     }
 
-    /// A plan that is fixed without them is not worth a calibration that nobody asked for.
+    /// The unit of the costs that this recipe measures.
+    pub(crate) fn unit(&self, with_sensitivity: bool) -> Unit {
+        match self.metric {
+            Metric::Raw => Unit::Raw,
+            Metric::Best if with_sensitivity => Unit::Nats,
+            Metric::Best => Unit::RoleWeighted,
+        }
+    }
+
+    /// A plan that is fixed without costs is not worth a calibration that nobody asked for.
     pub(crate) fn needs_costs(&self) -> bool {
         self.has_budget() || self.asks_for_calibration() || self.method == Some(Method::Compensated)
     }
 
+    pub(crate) fn compensates(&self) -> bool {
+        self.method() == Method::Compensated
+    }
+
     pub(crate) fn calibrates(&self) -> bool {
         let lacks_moments = self.fit == Fit::Classic && self.imatrix.is_none();
-        self.method() == Method::Compensated || self.asks_for_calibration() || lacks_moments
+        self.compensates() || self.asks_for_calibration() || lacks_moments
     }
 
     /// How groups are rounded where they are rounded alone: by a fit, or with `None` as MLX does.
     pub(crate) fn lone_fit(&self) -> Option<Fit> {
         (self.method() != Method::Stock).then_some(self.fit)
-    }
-}
-
-/// The levers of calibration and compensated rounding. `docs/method.md` says what each is worth.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Tuning {
-    /// The share of the calibration tokens that is cut into short windows, for their many first tokens.
-    pub short_share: f32,
-    /// See [`token_weights`](crate::imatrix::token_weights).
-    pub token_power: f32,
-    /// The share of its diagonal that is added to an input Hessian.
-    pub damping: f32,
-    /// How far a Hessian is shrunk toward its layer's, in tokens per column.
-    pub shrinkage: f32,
-    /// The share of its diagonal that is added to an output Hessian. `None` leaves rows independent.
-    pub output_damping: Option<f32>,
-    /// How much of the predictable drift in a block's input its input projections undo.
-    pub input_correction: f32,
-    /// How much of the predictable error in its own inputs an output projection undoes.
-    pub output_correction: f32,
-    /// How much of the predictable error in the residual stream it undoes.
-    pub stream_correction: f32,
-    /// The most that one token's error counts in those two, in median errors.
-    pub clip: f32,
-    /// How many lone first tokens, spread over the vocabulary, join the text until the attention sink is built.
-    pub first_tokens: usize,
-    /// How much each of them counts, in mean tokens.
-    pub first_token_weight: f32,
-    /// The ridge of those regressions, in tokens per column.
-    pub ridge: f32,
-    /// See [`Effort::grids`].
-    pub grids: usize,
-    /// See [`Effort::sweeps`].
-    pub sweeps: usize,
-    /// See [`Effort::restore_gain_to_bits`].
-    pub restore_gain_to_bits: usize,
-}
-
-impl Default for Tuning {
-    fn default() -> Self {
-        let Effort { grids, sweeps, restore_gain_to_bits } = Effort::default();
-        Self {
-            short_share: 0.25,
-            token_power: 0.35,
-            damping: 0.05,
-            shrinkage: 2.0,
-            output_damping: Some(0.2),
-            input_correction: 0.7,
-            output_correction: 0.6,
-            stream_correction: 1.0,
-            clip: 3.0,
-            first_tokens: 8192,
-            first_token_weight: 1.0,
-            ridge: 2.0,
-            grids,
-            sweeps,
-            restore_gain_to_bits,
-        }
-    }
-}
-
-impl Tuning {
-    /// These settings for a calibration of `tokens`. Hessians from under 16,384 are noisy, and are damped further.
-    pub(crate) fn for_tokens(self, tokens: usize) -> Self {
-        let scarcity = (16_384.0 / tokens as f32).max(1.0);
-        let output_damping = self.output_damping.map(|damping| damping * scarcity);
-        Self { damping: self.damping * scarcity.sqrt(), output_damping, ..self }
-    }
-
-    pub(crate) fn effort(&self) -> Effort {
-        Effort { grids: self.grids, sweeps: self.sweeps, restore_gain_to_bits: self.restore_gain_to_bits }
     }
 }

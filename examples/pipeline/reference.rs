@@ -2,13 +2,12 @@
 
 use std::path::Path;
 
-use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::arch::{self, Weights};
 use crate::checkpoint::{self, Dtype, FileDigest, Layout, Reader, Spec, sha256};
 use crate::forward::{Batch, Matrix, Precision, Tape};
-use crate::plan::VERSION;
+use crate::stored::VERSION;
 use crate::trial::tokens_sha256;
 use crate::{Error, Result, Source, Trial};
 
@@ -28,11 +27,11 @@ impl Identity {
     pub fn of(source: &Source, trial: &Trial) -> Result<Self> {
         let mut config = arch::mlx_config(&source.config, source.model())?;
         config.sort_all_objects();
-        let weights = source.weight_files().into_par_iter().map(|path| Ok(FileDigest::of(path)?.sha256));
+        let weights = FileDigest::of_all(&source.weight_files())?;
         Ok(Self {
             version: VERSION,
             config_sha256: sha256(config.to_string().as_bytes()),
-            weights_sha256: weights.collect::<Result<_>>()?,
+            weights_sha256: weights.into_iter().map(|file| file.sha256).collect(),
             tokens_sha256: tokens_sha256(&trial.sequences()),
         })
     }

@@ -1,12 +1,12 @@
 //! What a job may use, and whom it tells.
 
 use std::path::{Path, PathBuf};
-
 use std::time::Duration;
 
 use bytesize::ByteSize;
 
 use crate::checkpoint::Resumption;
+use crate::machine::free_memory;
 use crate::{Error, Result};
 
 /// Hears how a job is going. Calls may come from any thread.
@@ -36,36 +36,13 @@ pub struct Runtime<'a> {
 
 impl Default for Runtime<'_> {
     fn default() -> Self {
-        let mut system = sysinfo::System::new();
-        system.refresh_memory();
-        let free = container_room().unwrap_or(u64::MAX).min(system.available_memory());
         Self {
-            max_memory: free / 4 * 3,
+            max_memory: free_memory() / 4 * 3,
             scratch: std::env::temp_dir(),
             save_every: Duration::from_secs(120),
             progress: &(),
         }
     }
-}
-
-/// The least room under the memory limit of this process's control group or any above it. `sysinfo` follows a
-/// process into its group only in releases that need a newer Rust.
-fn container_room() -> Option<u64> {
-    let groups = std::fs::read_to_string("/proc/self/cgroup").ok()?;
-    let rooms = groups.lines().filter_map(|line| {
-        let (root, group, limit, used) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", group] => ("/sys/fs/cgroup", group, "memory.max", "anon "),
-            [_, "memory", group] => ("/sys/fs/cgroup/memory", group, "memory.limit_in_bytes", "total_rss "),
-            _ => return None,
-        };
-        let room = |group: &Path| {
-            let read = |name| std::fs::read_to_string(Path::new(root).join(group).join(name)).ok();
-            let used = read("memory.stat")?.lines().find_map(|line| line.strip_prefix(used)?.parse().ok()).unwrap_or(0);
-            Some(read(limit)?.trim().parse::<u64>().ok()?.saturating_sub(used))
-        };
-        Path::new(group.trim_start_matches('/')).ancestors().filter_map(room).min()
-    });
-    rooms.min()
 }
 
 impl Runtime<'_> {

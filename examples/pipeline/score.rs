@@ -289,7 +289,7 @@ fn describe(
     Ok(CandidateReport {
         name: candidate.path().display().to_string(),
         bytes,
-        bpw: 8.0 * bytes as f64 / candidate.model().parameters() as f64,
+        bpw: candidate.model().bits_per_weight(bytes),
         perplexity_is_blind: summary.perplexity_is_blind(),
         summary,
         languages: scores.languages().into_iter().map(language).collect::<Result<_>>()?,

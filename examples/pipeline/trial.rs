@@ -10,7 +10,7 @@ use crate::forward::Batch;
 use crate::metrics::{Split, Suite};
 use crate::{Error, Result, Text, checkpoint};
 
-const BUILT_IN_SUITE: &str = include_str!("texts/suite.json");
+pub(crate) const BUILT_IN_SUITE: &str = include_str!("texts/suite.json");
 
 /// One window of a text, or one case of a suite.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -78,7 +78,10 @@ impl Trial {
         if tokens.len() < needed {
             return Err(Error::file(
                 path,
-                format!("it has {} tokens, and {windows} windows of {length} need {needed}", tokens.len()),
+                format!(
+                    "it has {} tokens, and {windows} windows of {length} need {needed}; ask for fewer (--windows) or shorter ones (--length)",
+                    tokens.len()
+                ),
             ));
         }
         Ok(Self::of_windows(tokens.chunks(length).take(windows).map(<[u32]>::to_vec).collect()))

@@ -63,6 +63,18 @@ pub struct FitStatistics {
     pub error: f64,
 }
 
+impl std::fmt::Display for FitStatistics {
+    /// Completes a sentence that starts with "The fit".
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let share = if self.stock_error > 0.0 { 100.0 * self.error / self.stock_error } else { 100.0 };
+        write!(
+            f,
+            "changed {} of {} groups, and left {share:.1}% of stock rounding's weighted error",
+            self.improved, self.groups
+        )
+    }
+}
+
 impl std::iter::Sum for FitStatistics {
     fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
         parts.fold(Self::default(), |a, b| Self {

@@ -70,6 +70,16 @@ impl Model {
         self.trunk().map(|tensor| tensor.values() as u64).sum()
     }
 
+    /// The bits per weight of a trunk whose tensors take `bytes`.
+    pub fn bits_per_weight(&self, bytes: u64) -> f64 {
+        8.0 * bytes as f64 / self.parameters() as f64
+    }
+
+    /// The trunk's blocks, then the MTP head's.
+    pub fn all_blocks(&self) -> impl Iterator<Item = &Block> {
+        self.blocks.iter().chain(self.mtp.iter().flat_map(|head| &head.blocks))
+    }
+
     /// The same model without its MTP head. The trunk's tensors keep their ids.
     #[must_use]
     pub fn without_mtp(mut self) -> Self {
@@ -88,7 +98,6 @@ impl Model {
 
     /// What a runtime keeps for one sequence of `context` tokens: 16-bit keys and values, and f32 recurrent states.
     pub fn cache_bytes(&self, context: usize) -> u64 {
-        let blocks = self.blocks.iter().chain(self.mtp.iter().flat_map(|head| &head.blocks));
         let bytes = |branch: &Branch| match &branch.core {
             Core::Attention(a) => {
                 (4 * a.kv_heads * a.head_dim).saturating_mul(context.min(a.window.unwrap_or(context)))
@@ -96,14 +105,13 @@ impl Model {
             Core::Delta(d) => 4 * d.value_heads * d.key_dim * d.value_dim + 2 * self[d.convolution].values(),
             Core::Swiglu => 0,
         };
-        blocks.flat_map(|block| &block.branches).map(bytes).fold(0, usize::saturating_add) as u64
+        self.all_blocks().flat_map(|block| &block.branches).map(bytes).fold(0, usize::saturating_add) as u64
     }
 
     /// The norm whose output this projection reads, if it reads one.
     pub fn input_norm(&self, tensor: TensorId) -> Option<TensorId> {
         let reads = |branch: &Branch| branch.inputs.contains(&tensor) || branch.gate.tensor() == Some(tensor);
-        let mut blocks = self.blocks.iter().chain(self.mtp.iter().flat_map(|head| &head.blocks));
-        let block = blocks.find(|block| block.branches.iter().any(reads));
+        let block = self.all_blocks().find(|block| block.branches.iter().any(reads));
         block.map(|block| block.norm).or((tensor == self.head).then_some(self.final_norm))
     }
 

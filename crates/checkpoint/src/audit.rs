@@ -5,8 +5,7 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use crate::files::read_json;
-use crate::files::{is_plain_name, is_weight_file, names_in};
+use crate::files::{is_plain_name, is_weight_file, names_in, read_json};
 use crate::{Error, FileDigest, INDEX_FILE, Reader};
 
 /// The name of a folder's manifest: a JSON object whose `files` are the [`FileDigest`]s of all the other files.

@@ -56,7 +56,10 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
 fn temporary_beside(path: &Path) -> Result<tempfile::NamedTempFile, Error> {
     let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let file = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(folder);
-    file.map_err(|error| format!("cannot write in its folder: {}", error.kind())).at(path)
+    file.map_err(|error| Error {
+        cause: format!("cannot write in its folder: {}", error.kind()),
+        ..Error::io(path, &error)
+    })
 }
 
 /// Finds out before a long job whether [`write_atomically`] could and should create `path`. A slip of the keyboard

@@ -10,8 +10,7 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::files::names_in;
-use crate::files::write_atomically;
+use crate::files::{names_in, write_atomically};
 use crate::{At, Error};
 
 const RECORDS: &str = "journal";

@@ -9,8 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::audit::listed_files;
-use crate::files::is_model_file;
-use crate::files::{is_weight_file, names_in};
+use crate::files::{is_model_file, is_weight_file, names_in};
 use crate::{At, Error, FileDigest, Journal, Layout, Resumption, Shards};
 
 /// Room for the tokenizer and the other small files.
@@ -63,8 +62,9 @@ impl Staging {
         if !staging.is_occupied().unwrap_or(false) {
             return Err(Error::new(target, "this is not a model folder"));
         }
+        let belongs = belongs_to_model(target);
         for name in names_in(&staging.journal.target)?.iter().filter_map(|name| name.to_str()) {
-            if belongs_to_model(target, name) && !is_weight_file(name) {
+            if belongs(name) && !is_weight_file(name) {
                 staging.write(name, &fs::read(staging.journal.target.join(name)).at(&target.join(name))?)?;
             }
         }
@@ -243,10 +243,8 @@ impl Staging {
         if !self.journal.target.exists() {
             return fs::rename(&replaced, &self.journal.target).at(&self.journal.target);
         }
-        for name in names_in(&replaced)?
-            .iter()
-            .filter(|name| !name.to_str().is_some_and(|name| belongs_to_model(&replaced, name)))
-        {
+        let belongs = belongs_to_model(&replaced);
+        for name in names_in(&replaced)?.iter().filter(|name| !name.to_str().is_some_and(&belongs)) {
             if self.journal.target.join(name).symlink_metadata().is_err() {
                 fs::rename(replaced.join(name), self.journal.target.join(name)).at(&replaced.join(name))?;
             }
@@ -255,11 +253,11 @@ impl Staging {
     }
 }
 
-/// Whether a file is the model's, and no work of the user's would be lost with it.
-fn belongs_to_model(folder: &Path, name: &str) -> bool {
-    let unchanged = |listed: &FileDigest| FileDigest::of(&folder.join(name)).is_ok_and(|found| found == *listed);
-    is_model_file(name)
-        || listed_files(folder).is_ok_and(|files| files.iter().filter(|file| file.name == name).any(unchanged))
+/// Tells by its name whether a file is the model's, so that no work of the user's would be lost with it.
+fn belongs_to_model(folder: &Path) -> impl Fn(&str) -> bool {
+    let listed = listed_files(folder).unwrap_or_default();
+    let unchanged = |file: &FileDigest| FileDigest::of(&folder.join(&file.name)).is_ok_and(|found| found == *file);
+    move |name| is_model_file(name) || listed.iter().filter(|file| file.name == name).any(unchanged)
 }
 
 impl Drop for Staging {

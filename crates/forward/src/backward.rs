@@ -25,7 +25,7 @@ impl Runner<'_> {
         if batch.past() > 0 {
             return Err(Error::Unsupported("the backward pass needs each sequence whole within one batch".into()));
         }
-        let (quiet, normed) = (Runner::new(self.weights), self.norm(block.norm, states.clone())?);
+        let (quiet, normed) = (self.observed_by(&()), self.norm(block.norm, states.clone())?);
         let mut at_sum = &gradients * self.model().residual_scale;
         if let Some(weight) = block.post_norm {
             let sum = quiet.branches(block, batch, normed.view(), &mut Carry::default())?;
@@ -65,7 +65,7 @@ impl Runner<'_> {
     ) -> Result<(Matrix, Vec<f32>), Error> {
         let site = |tensor| Site { tensor, expert: route.expert };
         let (inputs, at_output) = (route.gather(normed), route.gather(at_sum));
-        let parts = Runner::new(self.weights).parts(branch, route.expert, inputs.view())?;
+        let parts = self.observed_by(&()).parts(branch, route.expert, inputs.view())?;
         let inner = self.core(&branch.core, batch, parts.clone(), &mut Carry::default())?;
 
         let mut at_inner = Matrix::zeros(inner.dim());

@@ -20,6 +20,7 @@ mod tape;
 
 pub use batch::{Batch, Carry, Segment};
 pub use head::HeadBand;
+pub use linear::product;
 pub use memory::working_bytes;
 pub use ndarray;
 pub use observer::{Observer, Site};

@@ -30,6 +30,19 @@ pub(crate) fn apply(inputs: ArrayView2<f32>, weights: &Operand, put: Put, mut ou
     pieces.for_each(|(out, inputs)| weights.multiply(inputs, [0, 0], put, out));
 }
 
+/// `a b` in f32 on all threads, by the kernel that applies projections.
+///
+/// # Panics
+/// If the shapes do not fit, or neither the rows nor the columns of a matrix are contiguous.
+pub fn product(a: ArrayView2<f32>, b: ArrayView2<f32>) -> Matrix {
+    assert_eq!(a.ncols(), b.nrows(), "the shapes must fit");
+    let mut out = zeros((a.nrows(), b.ncols()));
+    let bands =
+        out.axis_chunks_iter_mut(Axis(1), BAND_ROWS).into_par_iter().zip(b.axis_chunks_iter(Axis(1), BAND_ROWS));
+    bands.for_each(|(out, b)| apply(a, &Operand::new(b, Precision::Exact), Put::Scaled(1.0), out));
+    out
+}
+
 impl Runner<'_> {
     /// Some rows of a matrix, as the operand that takes inputs to those outputs.
     pub(crate) fn band(&self, site: Site, rows: Range<usize>) -> Result<Operand, Error> {

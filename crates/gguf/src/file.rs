@@ -34,7 +34,7 @@ impl Gguf {
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         let (header, files) = shards::open(path.as_ref())?;
         for (shard, (path, file)) in files.iter().enumerate() {
-            let length = file.metadata().map_err(|error| Error::new(path, error))?.len();
+            let length = file.metadata().map_err(|error| Error::io(path, &error))?.len();
             let ends = header.tensors.iter().filter(|t| t.shard == shard).map(|t| (t.offset + t.bytes(), &t.name));
             if let Some((end, name)) = ends.max().filter(|&(end, _)| end > length) {
                 let cause = format!("the file is truncated: it has {length} bytes, but tensor {name:?} ends at {end}");
@@ -81,7 +81,8 @@ impl Gguf {
         let mut buffer = vec![0; kind.bytes(out.len().min(PIECE))];
         for piece in out.chunks_mut(PIECE) {
             let bytes = &mut buffer[..kind.bytes(piece.len())];
-            file.read_exact_at(bytes, offset).map_err(|error| Error::new(path, format!("tensor {name:?}: {error}")))?;
+            file.read_exact_at(bytes, offset)
+                .map_err(|error| Error { cause: format!("tensor {name:?}: {error}"), ..Error::io(path, &error) })?;
             kind.decode(bytes, piece);
             offset += bytes.len() as u64;
         }

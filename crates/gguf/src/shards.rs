@@ -13,8 +13,11 @@ pub(crate) fn open(path: &Path) -> Result<(Header, Vec<(PathBuf, File)>), Error>
     let mut files = Vec::new();
     for (index, shard) in paths.into_iter().enumerate() {
         let file = File::open(&shard).map_err(|error| match count {
-            1 => Error::new(&shard, error),
-            _ => Error::new(&shard, format!("shard {} of {count} is missing or unreadable: {error}", index + 1)),
+            1 => Error::io(&shard, &error),
+            _ => Error {
+                cause: format!("shard {} of {count} is missing or unreadable: {error}", index + 1),
+                ..Error::io(&shard, &error)
+            },
         })?;
         let header = Header::read(&shard, &file)?;
         let number = |key| header.metadata.get(key).and_then(Value::as_u64);
@@ -75,8 +78,8 @@ fn siblings(path: &Path) -> Vec<PathBuf> {
 /// The one model in a folder. Publishers keep an imatrix, a vision projector or an MTP head beside it.
 fn in_folder(folder: &Path) -> Result<Vec<PathBuf>, Error> {
     let mut firsts = Vec::new();
-    for entry in folder.read_dir().map_err(|error| Error::new(folder, error))? {
-        let path = entry.map_err(|error| Error::new(folder, error))?.path();
+    for entry in folder.read_dir().map_err(|error| Error::io(folder, &error))? {
+        let path = entry.map_err(|error| Error::io(folder, &error))?.path();
         let hidden = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
         if !hidden && path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf")) {
             firsts.push(siblings(&path).swap_remove(0));

@@ -1,4 +1,4 @@
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -7,6 +7,8 @@ use crate::Error;
 
 const VERSION: u64 = 1;
 const MAX_CASES: usize = 100_000;
+const ONE_PROMPT: &str =
+    "it needs exactly one of \"text\", \"messages\" (with any \"tools\") and \"tokens\", not empty";
 
 /// What a case may be used for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -99,37 +101,68 @@ struct CaseFile {
 }
 
 impl CaseFile {
-    fn check(self) -> Result<Case, String> {
+    fn into_case(self) -> Result<Case, String> {
         let prompt = match (self.text, self.messages, self.tools, self.tokens) {
-            (Some(text), None, None, None) if !text.is_empty() => Prompt::Text(text),
-            (None, Some(messages), tools, None) if !messages.is_empty() => {
-                match messages.iter().all(|m| m["role"].is_string()) {
-                    true => Prompt::Chat { messages, tools },
-                    false => return Err("every message needs a \"role\"".into()),
-                }
-            }
-            (None, None, None, Some(tokens)) if !tokens.is_empty() => Prompt::Tokens(tokens),
-            _ => {
-                return Err(
-                    "it needs exactly one of \"text\", \"messages\" (with any \"tools\") and \"tokens\", not empty"
-                        .into(),
-                );
-            }
+            (Some(text), None, None, None) => Prompt::Text(text),
+            (None, Some(messages), tools, None) => Prompt::Chat { messages, tools },
+            (None, None, None, Some(tokens)) => Prompt::Tokens(tokens),
+            _ => return Err(ONE_PROMPT.into()),
         };
         let split = match self.split.trim().to_lowercase().as_str() {
             "calibration" => Split::Calibration,
             "heldout" => Split::Heldout,
             other => return Err(format!("\"split\" must be \"calibration\" or \"heldout\", not {other:?}")),
         };
-        let language = self.language.trim().to_lowercase();
-        if language.is_empty() || self.id.trim().is_empty() {
-            return Err("\"id\" and \"language\" must not be empty".into());
-        }
-        Ok(Case { id: self.id, language, split, prompt, target: self.target })
+        Ok(Case { id: self.id, language: self.language, split, prompt, target: self.target })
     }
 }
 
+impl Case {
+    fn check(&self) -> Result<(), &'static str> {
+        match &self.prompt {
+            _ if self.language.is_empty() || self.id.trim().is_empty() => {
+                Err("\"id\" and \"language\" must not be empty")
+            }
+            Prompt::Text(text) if text.is_empty() => Err(ONE_PROMPT),
+            Prompt::Tokens(tokens) if tokens.is_empty() => Err(ONE_PROMPT),
+            Prompt::Chat { messages, .. } if messages.is_empty() => Err(ONE_PROMPT),
+            Prompt::Chat { messages, .. } if !messages.iter().all(|m| m["role"].is_string()) => {
+                Err("every message needs a \"role\"")
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn invalid(number: usize, id: Option<&str>, cause: &str) -> Error {
+    Error::Suite(format!("case {number}{}: {cause}", id.map(|id| format!(" ({id:?})")).unwrap_or_default()))
+}
+
 impl Suite {
+    /// Checks cases that were made in code, and puts their languages in lower case.
+    ///
+    /// # Errors
+    /// [`Error::Suite`] with the case and the cause, if an id, a language or a prompt is empty, a message has no role,
+    /// there are no cases or more than 100,000, an id repeats, or the same case stands in both splits.
+    pub fn new(mut cases: Vec<Case>) -> Result<Self, Error> {
+        if !(1..=MAX_CASES).contains(&cases.len()) {
+            return Err(Error::Suite(format!("\"cases\" must hold 1 to {MAX_CASES} cases")));
+        }
+        let (mut ids, mut contents) = (HashSet::new(), HashMap::new());
+        for (number, case) in (1..).zip(&mut cases) {
+            case.language = case.language.trim().to_lowercase();
+            let invalid = |cause| invalid(number, Some(&case.id), cause);
+            case.check().map_err(invalid)?;
+            if !ids.insert(case.id.clone()) {
+                return Err(invalid("an earlier case has the same id"));
+            }
+            if *contents.entry(format!("{:?}{:?}", case.prompt, case.target)).or_insert(case.split) != case.split {
+                return Err(invalid("the same prompt and target stand in the other split, so it is not held out"));
+            }
+        }
+        Ok(Self { cases })
+    }
+
     /// Parses a suite's JSON. A case has exactly one of `text`, `messages` (with any `tools`) and `tokens`.
     ///
     /// ```
@@ -144,8 +177,8 @@ impl Suite {
     /// ```
     ///
     /// # Errors
-    /// [`Error::Suite`] with the case and the cause, if a field is missing, unknown or empty, the version is not 1,
-    /// there are no cases or more than 100,000, an id repeats, or the same case stands in both splits.
+    /// [`Error::Suite`] with the case and the cause, if a field is missing or unknown, the version is not 1, or
+    /// [`new`](Self::new) refuses the cases.
     pub fn parse(json: &str) -> Result<Self, Error> {
         let file: SuiteFile = serde_json::from_str(json).map_err(|error| Error::Suite(error.to_string()))?;
         if file.version != VERSION {
@@ -154,28 +187,11 @@ impl Suite {
                 file.version
             )));
         }
-        if !(1..=MAX_CASES).contains(&file.cases.len()) {
-            return Err(Error::Suite(format!("\"cases\" must hold 1 to {MAX_CASES} cases")));
-        }
-        let (mut cases, mut ids, mut contents) = (Vec::new(), HashSet::new(), std::collections::HashMap::new());
-        for (number, value) in (1..).zip(file.cases) {
-            let name = value["id"].as_str().map(|id| format!(" ({id:?})")).unwrap_or_default();
-            let invalid = |cause: String| Error::Suite(format!("case {number}{name}: {cause}"));
-            let case = CaseFile::deserialize(value)
-                .map_err(|error| error.to_string())
-                .and_then(CaseFile::check)
-                .map_err(invalid)?;
-            if !ids.insert(case.id.clone()) {
-                return Err(invalid("an earlier case has the same id".into()));
-            }
-            if *contents.entry(format!("{:?}{:?}", case.prompt, case.target)).or_insert(case.split) != case.split {
-                return Err(invalid(
-                    "the same prompt and target stand in the other split, so it is not held out".into(),
-                ));
-            }
-            cases.push(case);
-        }
-        Ok(Self { cases })
+        let case = |(number, value): (usize, &Value)| {
+            let case = CaseFile::deserialize(value).map_err(|error| error.to_string()).and_then(CaseFile::into_case);
+            case.map_err(|cause| invalid(number, value["id"].as_str(), &cause))
+        };
+        Self::new((1..).zip(&file.cases).map(case).collect::<Result<_, _>>()?)
     }
 
     /// Every case, for scoring.

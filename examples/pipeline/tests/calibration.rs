@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::harness::{DENSE, Expected, GgufFile, MOE, PROSE, Scratch, assert_noted, fixture, number};
+use crate::harness::{DENSE, Expected, GgufFile, IMATRIX, MOE, PROSE, Scratch, assert_noted, fixture, number};
 
 #[test]
 fn an_imatrix_of_ours_agrees_with_llama_cpps() {
@@ -76,4 +76,30 @@ fn chat_lines_and_only_the_calibration_cases_of_a_suite_are_read() {
     scratch.write("bad.jsonl", "{\"text\": \"a\"}\n{\"prompt\": \"b\"}");
     scratch.refuses(&format!("calibrate {DENSE} --calibration bad.jsonl -o i.gguf"), &["bad.jsonl", "line 2"]);
     scratch.refuses(&format!("convert {DENSE} -o out --bits 4 --max-memory 60MiB"), &["needs", "MiB"]);
+}
+
+#[test]
+fn the_classic_fit_is_priced_in_nats_too() {
+    let built = Scratch::new().run("convert @qwen3/hf -o out --bpw 3.5 --fit classic --tokens 2048");
+    let ratio = number(&built["predicted_kl"]) / number(&built["measured_kl"]);
+    assert!((0.3..3.0).contains(&ratio), "{ratio}");
+}
+
+#[test]
+fn the_card_names_the_statistics_that_were_used() {
+    let (scratch, line) =
+        (Scratch::new(), format!("convert {MOE} -o out --force --bits 4 --method fit --imatrix {IMATRIX}"));
+    assert_noted(&scratch.run(&format!("{line} --calibration builtin")), "imatrix.gguf: it is not used");
+    let card = scratch.read("out/README.md");
+    assert!(!card.contains("importance matrix") && card.contains("tokens of builtin suite"));
+    scratch.run(&line);
+    assert!(scratch.read("out/README.md").contains("importance matrix"));
+}
+
+#[test]
+fn a_calibration_token_outside_the_vocabulary_names_its_file() {
+    let scratch = Scratch::new();
+    let case = json!({"id": "a", "language": "en", "split": "calibration", "tokens": vec![9999; 40], "target": [1]});
+    scratch.write("suite.json", json!({"version": 1, "cases": [case]}).to_string());
+    scratch.refuses(&format!("calibrate {MOE} --calibration suite.json -o x.gguf"), &["suite.json", "token 9999"]);
 }

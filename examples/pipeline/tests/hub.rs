@@ -151,6 +151,8 @@ fn one_of_several_ggufs_must_be_named_and_no_name_leaves_the_cache() {
     scratch.refuses("plan org/name --bits 4", &["q/tiny-qwen35moe-Q4_K_M.gguf", "q/tiny-qwen35moe-Q8_0.gguf"]);
     let build = scratch.build("out", &format!("org/name:q/tiny-qwen35moe-Q8_0.gguf {STOCK}"));
     assert_eq!(build.json["quantloom"]["source"]["files"].as_array().unwrap().len(), 3);
+    let mut offline = scratch.command("plan org/name:q/tiny-qwen35moe-Q8_0.gguf --bits 4");
+    assert!(offline.env("HF_HUB_OFFLINE", "1").output().unwrap().status.success());
     hub.served().files.insert("../../x.gguf".into(), Vec::new());
     scratch.refuses("plan org/name --bits 4", &["malformed"]);
 }
@@ -189,4 +191,19 @@ fn a_published_build_is_compared_without_a_token_or_its_weights() {
     hub.served().files.remove("quantloom.json");
     scratch.refuses(lines[0], &["org/name@main", "quantloom.json"]);
     scratch.exits(2, "verify --remote name");
+}
+
+#[test]
+fn shards_are_downloaded_under_the_names_that_their_index_gives() {
+    let mut scratch = Scratch::new();
+    let mut files = scratch.files("@qwen3/hf");
+    let weights = files.remove("model.safetensors").unwrap();
+    let names = safetensors::SafeTensors::deserialize(&weights).unwrap();
+    let map: Value = names.names().into_iter().map(|name| (name, "part-1.safetensors")).collect();
+    files.insert("model.safetensors.index.json".into(), json!({"weight_map": map}).to_string().into());
+    files.insert("part-1.safetensors".into(), weights);
+    let _hub = Mock::start(&mut scratch, files);
+    scratch
+        .build("out", &format!("org/name {STOCK}"))
+        .assert_same_tensors(&scratch.build("local", &format!("@qwen3/hf {STOCK}")));
 }

@@ -98,3 +98,14 @@ fn the_head_of_the_122b_geometry_has_its_published_size() {
     let parameters: f64 = head.map(|tensor| number(&tensor["parameters"])).sum();
     assert_eq!(format!("{:.4} {:.2}", parameters / 1e9, number(&plan["mtp_bytes"]) / 1e9), "2.5237 1.42");
 }
+
+#[test]
+fn mtp_bits_overrule_a_plan() {
+    let scratch = Scratch::new();
+    let [coarse, fine] = [("4", "plan.json"), ("8", "fine.json")].map(|(bits, file)| {
+        scratch.run(&format!("plan {MOE} --bits 4 --mtp-bits {bits} -o {file}"))["mtp_bytes"].clone()
+    });
+    assert_ne!(coarse, fine);
+    assert_eq!(scratch.run(&format!("plan {MOE} --plan plan.json --mtp-bits 8"))["mtp_bytes"], fine);
+    assert_eq!(scratch.run(&format!("plan {MOE} --plan fine.json"))["mtp_bytes"], fine);
+}

@@ -95,6 +95,11 @@ fn force_replaces_only_a_model_and_never_the_source() {
     scratch.write("papers/config.json", "{}");
     scratch.refuses(&format!("convert {MOE} -o papers {stock} --force"), &["not a model"]);
     assert_eq!(scratch.names("papers"), ["config.json"]);
+
+    Folder::llama(&json!({})).save(&scratch.path("original"));
+    let before = scratch.files("original");
+    scratch.refuses(&format!("convert {MOE} -o original {stock} --force"), &["not an MLX build"]);
+    assert!(scratch.files("original") == before);
 }
 
 #[test]
@@ -136,4 +141,19 @@ fn wrong_calls_exit_2() {
         scratch.exits(2, &format!("convert {MOE} -o out {target}"));
     }
     scratch.exits(2, &format!("score {MOE} {MOE}"));
+}
+
+#[test]
+fn the_config_states_the_float_type_at_both_levels() {
+    let build = Scratch::new().build("out", "@qwen35/hf --bits 4 --method stock --dtype f16");
+    assert_eq!(build.config()["text_config"]["dtype"], "float16");
+    assert!(!build.config().to_string().contains("bfloat16"));
+}
+
+#[test]
+fn the_memory_that_a_refusal_asks_for_is_enough() {
+    let (scratch, line) = (Scratch::new(), format!("convert {MOE} -o out --bits 4 --tokens 64 --max-memory"));
+    let message = String::from_utf8(scratch.exits(1, &format!("{line} 10MiB")).stderr).unwrap();
+    let needed = message.split_once("needs ").unwrap().1.split(' ').next().unwrap();
+    scratch.run(&format!("{line} {needed}MiB"));
 }

@@ -89,7 +89,9 @@ fn a_plan_can_be_drawn() {
     let cells = texts(&scratch.read("bits.svg"));
     assert_eq!(["3.5", "2.2", "16"].map(|bits| cells.iter().filter(|cell| *cell == bits).count()), [5, 10, 7]);
     assert!(texts(&scratch.read("kl.svg")).contains(&"this plan".into()));
-    scratch.refuses(&format!("plan @kolibri/hf {STOCK} --plot-kl other.svg"), &["other.svg", "calibration"]);
+    let planned = scratch.run(&format!("plan @kolibri/hf {STOCK} --plot-kl other.svg -o plan.json"));
+    crate::harness::assert_noted(&planned, "other.svg: it was not written");
+    assert_eq!(scratch.names(""), ["bits.svg", "kl.svg", "plan.json"]);
 }
 
 #[test]

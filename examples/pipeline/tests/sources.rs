@@ -156,3 +156,23 @@ fn inspect_knows_every_kind() {
     assert!(modern["cold_experts"]["blk.0.ffn_down_exps.weight"].is_array());
     scratch.refuses("inspect @prose.txt", &["prose.txt", "neither"]);
 }
+
+#[test]
+fn inspect_lists_a_missing_tokenizer() {
+    let (scratch, mut model) = (Scratch::new(), Folder::llama(&json!({})));
+    model.json.remove("tokenizer");
+    model.save(&scratch.path("m"));
+    assert!(scratch.run("inspect m")["problems"][0].as_str().unwrap().contains("tokenizer.json"));
+}
+
+#[test]
+fn a_missing_file_can_be_told_from_a_bad_one() {
+    let scratch = Scratch::new();
+    let kind = |name| match quantloom::Source::open(scratch.path(name), &Default::default(), &Default::default()) {
+        Err(quantloom::Error::File(error)) => error.io_kind,
+        _ => panic!("{name} should not open"),
+    };
+    scratch.write("bad.gguf", "not a model");
+    let missing = Some(std::io::ErrorKind::NotFound);
+    assert_eq!(["no.gguf", "no.safetensors", "bad.gguf"].map(kind), [missing, missing, None]);
+}

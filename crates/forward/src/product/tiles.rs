@@ -155,15 +155,15 @@ impl Job<'_> {
                     }
                 }
                 let sums = tile(simd, step, left, panel, sums);
-                for index in 0..ROWS {
+                for (index, sums) in sums.into_iter().enumerate() {
                     if top + index < height {
                         let values = out.row_mut(top + index).into_slice().expect("rows are contiguous");
                         if columns < width {
                             let edge = edge.get_or_insert([0.0; COLUMNS]);
-                            store(simd, sums[index], self.factor, edge);
+                            store(simd, sums, self.factor, edge);
                             values.copy_from_slice(&edge[..columns]);
                         } else {
-                            store(simd, sums[index], self.factor, values);
+                            store(simd, sums, self.factor, values);
                         }
                     }
                 }

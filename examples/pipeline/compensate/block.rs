@@ -1,166 +1,30 @@
-//! The third sweep: runs the calibration tokens through the build while it is being written, so that each block is
-//! rounded for the inputs that it will really get, and can undo some of what the blocks before it did.
-
-use std::sync::Mutex;
+//! Gathers one block's Hessians and corrections from the build and the source side by side, and has it rounded.
 
 use ndarray::{ArrayView2, Axis, aview1};
 use rayon::prelude::*;
-use serde::{Deserialize, Serialize};
 
-use crate::affine::{Compensator, OutputMetric};
-use crate::arch::{Block, Branch, Model, Tensor, TensorId, Weights};
-use crate::calibrate::BATCH_ROWS;
-use crate::checkpoint::Journal;
-use crate::corpus::WINDOW;
-use crate::error::abridged;
-use crate::forward::{self, Batch, Carry, Matrix, Precision, Route, Runner, Site, Tape, TapeIndex};
+use super::matrix::Correction;
+use super::{BUILD, SOURCE, Sweep};
+use crate::Result;
+use crate::affine::OutputMetric;
+use crate::arch::{Block, Branch, TensorId};
+use crate::forward::{Carry, Matrix, Precision, Route, Runner, Site};
 use crate::imatrix::{Hessian, clip_rows, token_weights};
-use crate::output::{Writer, rounding_error};
-use crate::{Calibration, Result, Source, Tuning};
-
-/// Weights rounded at once, where no output Hessian ties the rows together.
-const BAND_WEIGHTS: usize = 4 << 20;
-/// The slots of the stream tape.
-const BUILD: usize = 0;
-const SOURCE: usize = 1;
-
-/// An upper estimate of what the sweep holds, apart from its tapes.
-pub(crate) fn working_bytes(model: &Model, tokens: usize) -> u64 {
-    let (threads, hidden, tokens) = (rayon::current_num_threads(), model.hidden, tokens + tokens / 4);
-    let floats = |branch: &Branch| {
-        let (output, inner) = (&model[branch.output], model[branch.output].columns());
-        let widest = branch.inputs.iter().map(|&input| model[input].outputs()).max().unwrap_or(0);
-        let (at_once, share) =
-            if output.experts() > 1 { (threads, (2.0 / model.sparsity()).min(1.0)) } else { (1, 0.0) };
-        // Hessians with their factors, the weights with their corrections, and the outputs that wait to be summed.
-        at_once
-            * (5 * hidden.max(inner).pow(2)
-                + 4 * hidden * widest.max(inner)
-                + ((tokens * hidden) as f64 * share) as usize)
-    };
-    let unit = model.blocks.iter().flat_map(|block| &block.branches).map(floats).max().unwrap_or(0);
-    let streams = 4 * tokens * hidden + 4 * hidden * hidden + 3 * BAND_WEIGHTS;
-    4 * (unit + streams) as u64 + forward::working_bytes(model, tokens.min(BATCH_ROWS), WINDOW, false) / 2
-}
-
-/// How far the sweep has come.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Position {
-    /// The blocks that are written. With the first, the embedding is too.
-    blocks: usize,
-    stream: TapeIndex,
-    repaired: Vec<String>,
-}
-
-impl Position {
-    pub fn has_passed(&self, model: &Model, tensor: &Tensor) -> bool {
-        tensor.layer.map_or(self.blocks > 0 && tensor.id == model.embedding, |layer| 2 * layer + 2 <= self.blocks)
-    }
-}
-
-/// Rounds and writes every quantized matrix of the trunk from `start` on, and calls `save` when `journal` is due.
-/// `build` reads what `writer` writes, and already holds the tensors that stay in float.
-pub(crate) fn round_trunk(
-    writer: &Writer,
-    build: &Source,
-    calibration: &Calibration,
-    tuning: &Tuning,
-    journal: &Journal,
-    start: Position,
-    save: &dyn Fn(Position) -> Result<()>,
-) -> Result<()> {
-    let (model, text) = (writer.source.model(), &calibration.sweeps);
-    let tuning = &tuning.for_tokens(text.tokens());
-    let sink = calibration.statistics().sink_block(model)?.unwrap_or(0);
-    let count = tuning.first_tokens.min(model.vocabulary).min(text.tokens() / 4) * usize::from(sink > 0);
-    // A vocabulary starts with its commonest tokens, so these are all the early ones and ever fewer of the later.
-    let token = |index: usize| index.max((model.vocabulary as f64 * (index as f64 / count as f64).powi(3)) as usize);
-    let firsts: Vec<_> = (0..count).map(|index| vec![token(index) as u32]).collect();
-    let mut sweep = Sweep {
-        writer,
-        source: Runner::new(writer.source).approximate(),
-        build: Runner::new(build).approximate(),
-        calibration,
-        tuning,
-        batches: [text.batches.clone(), Batch::pack(&firsts, BATCH_ROWS)].concat(),
-        stream: Tape::lasting(calibration.tape_memory / 2, &journal.path("stream"), start.stream),
-        inner: Tape::new(calibration.tape_memory / 2, &writer.runtime.scratch),
-        repaired: start.repaired.into(),
-    };
-    if start.blocks == 0 {
-        let mut hessian = text.gathered.findings.embedding.clone().expect("the backward sweep has ended");
-        hessian.shrink(None, tuning.shrinkage);
-        sweep.round(&[model.embedding], 0, &hessian, Correction::None, &[])?;
-        for (index, batch) in sweep.batches.iter().enumerate() {
-            sweep.stream.put((BUILD, index), sweep.build.embed(&batch.tokens)?, Precision::Exact)?;
-            if index >= text.batches.len() {
-                sweep.stream.put((SOURCE, index), sweep.source.embed(&batch.tokens)?, Precision::Exact)?;
-            }
-        }
-    }
-    for (number, block) in model.blocks.iter().enumerate().skip(start.blocks) {
-        if number >= sink {
-            sweep.batches.truncate(text.batches.len());
-        }
-        sweep.block(number, block)?;
-        if journal.is_due() {
-            let repaired = sweep.repaired.get_mut().expect("no rounding panics").clone();
-            save(Position { blocks: number + 1, stream: sweep.stream.save()?, repaired })?;
-        }
-    }
-    if model.head != model.embedding {
-        let inputs =
-            sweep.inputs(model.blocks.len(), model.final_norm, &calibration.sweeps.gathered.findings.head_norms)?;
-        sweep.round(&[model.head], 0, &inputs.hessian, inputs.correction(), &[])?;
-    }
-    let mut repaired = sweep.repaired.into_inner().expect("no rounding panics");
-    repaired.sort();
-    if !repaired.is_empty() {
-        writer.runtime.note(format!("ill-conditioned Hessians were damped further: {}", abridged(&repaired)));
-    }
-    Ok(())
-}
-
-struct Sweep<'a> {
-    writer: &'a Writer<'a>,
-    source: Runner<'a>,
-    build: Runner<'a>,
-    calibration: &'a Calibration,
-    tuning: &'a Tuning,
-    /// The calibration's batches and then, until the attention sink is built, batches of lone first tokens from all
-    /// over the vocabulary. A text starts with few distinct tokens, and any that misses the sink ruins its window.
-    batches: Vec<Batch>,
-    /// The build's residual stream, and for the lone tokens the source's too.
-    stream: Tape,
-    /// What an output projection reads, until it is rounded.
-    inner: Tape,
-    repaired: Mutex<Vec<String>>,
-}
-
-/// A change to the weights before they are rounded.
-#[derive(Clone, Copy)]
-enum Correction<'a> {
-    None,
-    /// `W + W * drift`, where `drift` predicts the source's input minus the build's from the build's.
-    Inputs(&'a Matrix),
-    /// `W + change`.
-    Outputs(&'a Matrix),
-}
 
 /// What the build feeds to a block's projections.
-struct Inputs {
+pub(super) struct Inputs {
     /// One matrix per batch.
     normed: Vec<Matrix>,
     /// What the source feeds to them.
     wanted: Vec<Matrix>,
     weights: Vec<Vec<f32>>,
     /// Over all tokens.
-    hessian: Hessian,
+    pub hessian: Hessian,
     drift: Option<Matrix>,
 }
 
 impl Inputs {
-    fn correction(&self) -> Correction<'_> {
+    pub fn correction(&self) -> Correction<'_> {
         self.drift.as_ref().map_or(Correction::None, Correction::Inputs)
     }
 }
@@ -207,7 +71,7 @@ impl Sweep<'_> {
         hessian.regression(ridge).map(|solution| solution * strength)
     }
 
-    fn inputs(&self, number: usize, norm: TensorId, norms: &[f32]) -> Result<Inputs> {
+    pub(super) fn inputs(&self, number: usize, norm: TensorId, norms: &[f32]) -> Result<Inputs> {
         let (hidden, strength) = (self.source.model().hidden, self.tuning.input_correction);
         let mut inputs = Inputs {
             normed: Vec::new(),
@@ -227,59 +91,6 @@ impl Sweep<'_> {
         inputs.drift = self.regression(&inputs.hessian, hidden, strength);
         inputs.hessian.shrink(None, self.tuning.shrinkage);
         Ok(inputs)
-    }
-
-    /// Rounds and writes one expert of each of `tensors`, which share `hessian`. `metrics` has one entry per tensor,
-    /// or none.
-    fn round(
-        &self,
-        tensors: &[TensorId],
-        expert: usize,
-        hessian: &Hessian,
-        correction: Correction,
-        metrics: &[Option<OutputMetric>],
-    ) -> Result<()> {
-        let (Writer { source, plan, .. }, model) = (self.writer, self.source.model());
-        let formats =
-            tensors.iter().enumerate().filter_map(|(index, &id)| Some((index, &model[id], plan.format(&model[id])?)));
-        let mut formats: Vec<_> = formats.collect();
-        formats.sort_by_key(|(_, _, format)| format.group());
-        for sharing in formats.chunk_by(|a, b| a.2.group() == b.2.group()) {
-            let (_, first, format) = sharing[0];
-            let compensator = Compensator::new(hessian.matrix().view(), format.group(), self.tuning.damping);
-            let compensator = compensator.map_err(|error| rounding_error(source, first, &error))?;
-            if compensator.repaired() {
-                self.repaired.lock().expect("no rounding panics").push(format!("{} (expert {expert})", first.module()));
-            }
-            sharing.par_iter().try_for_each(|&(index, tensor, format)| {
-                let (metric, all) = (metrics.get(index).and_then(Option::as_ref), tensor.expert_rows(expert));
-                let band = if metric.is_some() {
-                    all.len()
-                } else {
-                    (BAND_WEIGHTS / tensor.columns()).next_multiple_of(64).max(64)
-                };
-                for rows in all.clone().step_by(band).map(|start| start..all.end.min(start + band)) {
-                    let values = source.rows(tensor.id, rows.clone())?;
-                    let mut weights =
-                        Matrix::from_shape_vec((rows.len(), tensor.columns()), values).expect("whole rows were read");
-                    match correction {
-                        Correction::None => {}
-                        Correction::Inputs(drift) => weights += &weights.dot(drift),
-                        Correction::Outputs(change) => {
-                            weights += &change.slice(ndarray::s![rows.start - all.start..rows.end - all.start, ..])
-                        }
-                    }
-                    let packed = compensator.round(weights.view(), format, plan.dtype, self.tuning.effort(), metric);
-                    self.writer.write_packed(
-                        tensor,
-                        rows.start,
-                        &packed.map_err(|error| rounding_error(source, tensor, &error))?,
-                    )?;
-                }
-                Ok::<_, crate::Error>(())
-            })?;
-        }
-        Ok(())
     }
 
     fn metrics(&self, tensors: &[TensorId]) -> Result<Vec<Option<OutputMetric>>> {
@@ -302,7 +113,7 @@ impl Sweep<'_> {
         Ok(units)
     }
 
-    fn block(&self, number: usize, block: &Block) -> Result<()> {
+    pub(super) fn block(&self, number: usize, block: &Block) -> Result<()> {
         let [input_norms, output_norms] = &self.calibration.sweeps.gathered.findings.token_norms[number];
         let inputs = self.inputs(number, block.norm, input_norms)?;
         let branches: Vec<Vec<Unit>> =

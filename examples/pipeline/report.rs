@@ -1,0 +1,152 @@
+//! What follows from a plan: sizes, predictions, and what a user should be told.
+
+use serde::{Deserialize, Serialize};
+
+use crate::affine::Format;
+use crate::arch::Model;
+use crate::error::abridged;
+use crate::output::{layout, tensor_bytes};
+use crate::{MemoryEstimate, Plan, Recipe, Runtime, Target, Unit};
+
+/// Sizes and predictions.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct PlanReport {
+    /// The size of all weight files.
+    pub bytes: u64,
+    /// The trunk's tensor bits over its parameters.
+    pub bpw: f64,
+    /// The tensor bytes of the MTP head.
+    pub mtp_bytes: u64,
+    /// The bytes that decoding one token reads.
+    pub read_bytes_per_token: u64,
+    /// What running the build takes.
+    pub memory: MemoryEstimate,
+    /// The Python file that mlx-lm must be allowed to run, where it lacks the architecture.
+    pub model_file: Option<String>,
+    /// The KL that measured sensitivity predicts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub predicted_kl: Option<f64>,
+    /// The plan's total cost.
+    pub cost: Option<f64>,
+    /// What that measures.
+    pub cost_unit: Option<Unit>,
+    /// The share of the cost that a better plan could still remove, at most.
+    pub gap: Option<f64>,
+    /// The cost at the same size without floors, pins, orderings and ties.
+    pub unconstrained_cost: Option<f64>,
+    /// The cost at the same size without the cap on bytes read.
+    pub uncapped_cost: Option<f64>,
+    /// Where a constraint overruled the metric.
+    pub overruled: Vec<Overruled>,
+    /// Every matrix.
+    pub tensors: Vec<PlannedTensor>,
+}
+
+/// One matrix of a plan.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PlannedTensor {
+    /// The MLX module path.
+    pub name: String,
+    /// Its role.
+    pub role: String,
+    /// Its layer.
+    pub layer: Option<usize>,
+    /// Whether it belongs to the MTP head.
+    pub mtp: bool,
+    /// Its format, or `None` for float.
+    pub format: Option<Format>,
+    /// Its weights.
+    pub parameters: u64,
+    /// Its size.
+    pub bytes: u64,
+}
+
+impl PlannedTensor {
+    /// The bits per weight of these tensors together, or `None` if there are none.
+    pub fn bits_per_weight<'a>(tensors: impl IntoIterator<Item = &'a Self>) -> Option<f64> {
+        let (bytes, weights) = tensors.into_iter().fold((0, 0), |sum, t| (sum.0 + t.bytes, sum.1 + t.parameters));
+        (weights > 0).then(|| 8.0 * bytes as f64 / weights as f64)
+    }
+}
+
+/// A tensor whose format the metric alone would have chosen against a constraint.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Overruled {
+    /// The MLX module path.
+    pub name: String,
+    /// The constraint.
+    pub reason: String,
+    /// What the metric wanted.
+    pub wanted: Option<Format>,
+    /// What it got.
+    pub given: Option<Format>,
+    /// The bytes that this took from other tensors.
+    pub extra_bytes: i64,
+}
+
+/// The least cost at one size.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct FrontierPoint {
+    /// About the size of all weight files.
+    pub bytes: u64,
+    /// The trunk's bits per weight.
+    pub bpw: f64,
+    /// The cost.
+    pub cost: f64,
+}
+
+pub(crate) fn describe(model: &Model, plan: &Plan, context: usize) -> PlanReport {
+    let (mut report, mut trunk_bytes) =
+        (PlanReport { bytes: layout(model, plan).file_bytes(), ..PlanReport::default() }, 0);
+    for tensor in model.tensors() {
+        let (format, bytes) = (plan.format(tensor), tensor_bytes(tensor, plan.format(tensor)));
+        if tensor.mtp {
+            report.mtp_bytes += bytes;
+        } else {
+            trunk_bytes += bytes;
+            report.read_bytes_per_token += (bytes as f64 * model.read_share(tensor)).ceil() as u64;
+        }
+        if tensor.is_matrix() {
+            let (name, role, parameters) =
+                (tensor.module().to_owned(), tensor.role.name().to_owned(), tensor.values() as u64);
+            report.tensors.push(PlannedTensor {
+                name,
+                role,
+                layer: tensor.layer,
+                mtp: tensor.mtp,
+                format,
+                parameters,
+                bytes,
+            });
+        }
+    }
+    let (memory, model_file) =
+        (MemoryEstimate::of(model, report.bytes, context), model.model_file.map(|(name, _)| name.into()));
+    PlanReport { bpw: model.bits_per_weight(trunk_bytes), memory, model_file, ..report }
+}
+
+pub(crate) fn notes(model: &Model, recipe: &Recipe, report: &PlanReport, runtime: &Runtime) {
+    let group = if let Target::Uniform(format) = recipe.target { format.group() } else { 64 };
+    let narrow = model.tensors().iter().filter(|tensor| tensor.is_matrix()).zip(&report.tensors);
+    let narrow: Vec<_> = narrow.filter(|(tensor, _)| !tensor.columns().is_multiple_of(group)).collect();
+    for (in_float, what) in [(false, "get a smaller group"), (true, "stay in float")] {
+        let names = narrow.iter().filter(|(_, planned)| planned.format.is_none() == in_float);
+        let names: Vec<_> =
+            names.map(|(tensor, planned)| format!("{} (width {})", planned.name, tensor.columns())).collect();
+        if !names.is_empty() {
+            runtime
+                .note(format!("groups of {group} do not divide these tensors, so they {what}: {}", abridged(&names)));
+        }
+    }
+    let used = match recipe.target {
+        Target::Size(bytes) => report.bytes as f64 / bytes as f64,
+        Target::BitsPerWeight(bpw) => report.bpw / bpw,
+        _ => 1.0,
+    };
+    if used < 0.99 {
+        runtime.note(format!(
+            "the plan uses {:.1}% of the budget: no allowed step up both fits and lowers the error",
+            100.0 * used
+        ));
+    }
+}
