@@ -170,8 +170,8 @@ impl Receipt {
 
 /// Tests and extremes hang on single positions, and follow from the figures that are compared.
 fn compare(at: &str, recorded: &Value, found: &Value, differences: &mut Vec<String>) {
-    const UNSTABLE: [&str; 6] =
-        ["paired_by_token", "paired_by_window", "near_ties", "kl_max", "log_probability_max", "pairs"];
+    const UNSTABLE: [&str; 7] =
+        ["top1_interval", "paired_by_token", "paired_by_window", "near_ties", "kl_max", "log_probability_max", "pairs"];
     match (recorded, found) {
         (Value::Object(fields), Value::Object(_)) => {
             let stable = fields.iter().filter(|(key, _)| !UNSTABLE.contains(&key.as_str()));

@@ -125,6 +125,15 @@ struct Limits {
     group: Option<(usize, String)>,
 }
 
+impl Limits {
+    fn stated(&self) -> impl Iterator<Item = String> {
+        let limits = [("at least", &self.floor, " bits"), ("exactly", &self.bits, " bits"), ("group", &self.group, "")];
+        limits.into_iter().filter_map(|(what, limit, unit)| {
+            limit.as_ref().map(|(value, reason)| format!("{what} {value}{unit} ({reason})"))
+        })
+    }
+}
+
 /// Items and the constraints on them. Items are named by their index, and a wrong index panics.
 ///
 /// Constraints pass over an item with a single choice, since it has no say.
@@ -154,7 +163,7 @@ impl Problem {
         &self.items
     }
 
-    /// The index of the item of this name.
+    /// The index of the first item of this name.
     pub fn index_of(&self, name: &str) -> Option<usize> {
         self.items.iter().position(|item| item.name == name)
     }
@@ -171,7 +180,7 @@ impl Problem {
         }
     }
 
-    /// Gives `item` exactly `bits` bits. The last pin holds.
+    /// Gives `item` exactly `bits` bits, unless it has only one choice. The last pin holds.
     pub fn pin_bits(&mut self, item: usize, bits: usize, reason: &str) {
         self.limits[item].bits = Some((bits, reason.to_owned()));
     }
@@ -221,15 +230,15 @@ impl Problem {
     }
 
     pub(crate) fn conflict(&self, item: usize) -> Error {
-        let Limits { floor, bits, group } = &self.limits[item];
-        let limits = [("at least", floor, " bits"), ("exactly", bits, " bits"), ("group", group, "")];
-        let limits = limits.into_iter().filter_map(|(what, limit, unit)| {
-            limit.as_ref().map(|(value, reason)| format!("{what} {value}{unit} ({reason})"))
-        });
         let links = self.links.iter().filter(|link| link.items.contains(&item)).map(|link| {
             let [first, second] = link.items.map(|item| &self.items[item].name);
-            format!("{first} {} {second} ({})", if link.tie { "tied to" } else { "at least" }, link.reason)
+            let other = link.items[usize::from(link.items[0] == item)];
+            let theirs =
+                self.limits[other].stated().map(|limit| format!(", {} having {limit}", self.items[other].name));
+            let relation = if link.tie { "tied to" } else { "at least" };
+            format!("{first} {relation} {second} ({}){}", link.reason, theirs.collect::<String>())
         });
+        let limits = self.limits[item].stated();
         let cause = format!("no choice meets all of: {}", limits.chain(links).collect::<Vec<_>>().join("; "));
         Error::Item { item: self.items[item].name.clone(), cause }
     }

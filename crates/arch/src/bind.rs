@@ -4,7 +4,8 @@ use std::collections::HashSet;
 use std::ops::Range;
 
 use crate::tensor::{Form, Joined, Order};
-use crate::{Error, Model, StoreError, Tensor, TensorId};
+use crate::weights::{check_finite, check_rows};
+use crate::{Error, Model, StoreError, Tensor, TensorId, Weights};
 
 /// Whose names and transforms a container uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,36 +37,6 @@ pub trait Store: Sync {
     /// can round the sum as the runtime does.
     fn plus_one(&self, _name: &str, stored: f32) -> f32 {
         stored + 1.0
-    }
-}
-
-/// A source of a model's weights, in MLX's shapes and order, with norms as true multipliers.
-pub trait Weights: Sync {
-    /// The model that the weights belong to.
-    fn model(&self) -> &Model;
-
-    /// Fills `out` with `rows` of a tensor, counted over all experts.
-    ///
-    /// # Errors
-    /// If the rows cannot be read or hold a value that is not finite.
-    fn read_rows(&self, tensor: TensorId, rows: Range<usize>, out: &mut [f32]) -> Result<(), Error>;
-
-    /// [`read_rows`](Self::read_rows) into a new vector.
-    ///
-    /// # Errors
-    /// As `read_rows`.
-    fn rows(&self, tensor: TensorId, rows: Range<usize>) -> Result<Vec<f32>, Error> {
-        let mut out = vec![0.0; rows.len() * self.model()[tensor].columns()];
-        self.read_rows(tensor, rows, &mut out)?;
-        Ok(out)
-    }
-
-    /// A whole tensor. Meant for the small ones.
-    ///
-    /// # Errors
-    /// As `read_rows`.
-    fn whole(&self, tensor: TensorId) -> Result<Vec<f32>, Error> {
-        self.rows(tensor, 0..self.model()[tensor].rows())
     }
 }
 
@@ -183,8 +154,7 @@ impl<S: Store> Bound<S> {
             }
             _ => {}
         }
-        let finite = values.iter().fold(true, |all, value| all & value.is_finite());
-        if finite { Ok(()) } else { Err(Error::tensor(name, "holds a value that is not finite (NaN or infinity)")) }
+        check_finite(name, values)
     }
 }
 
@@ -197,9 +167,7 @@ impl<S: Store> Weights for Bound<S> {
         let tensor = &self.model[id];
         let place = self.places[id].as_ref().ok_or_else(|| Error::tensor(&tensor.name, "is missing"))?;
         let (columns, outputs) = (tensor.columns(), tensor.outputs());
-        if rows.end > tensor.rows() || out.len() != rows.len() * columns {
-            return Err(Error::tensor(&tensor.name, format!("has no rows {rows:?} of {} values", out.len())));
-        }
+        check_rows(tensor, &rows, out)?;
         let order = if self.store.naming() == Naming::Gguf { tensor.gguf_rows } else { Order::Same };
         let mut row = rows.start;
         while row < rows.end {

@@ -170,15 +170,17 @@ fn distinct(ids: impl Iterator<Item = u64>) -> Vec<u64> {
 
 /// States which modules are quantized, as `(path, bits, group)`, under both keys that loaders read.
 /// The most common format becomes the default, and every other module gets an entry of its own. A path is a
-/// [`Tensor::module`](crate::Tensor::module).
+/// [`Tensor::module`](crate::Tensor::module). Start from [`mlx_config`], since mlx-lm has other defaults than
+/// transformers.
 ///
 /// # Errors
-/// [`Error::Field`] if `config` is no object, a path ends in `.weight`, or the bits or the group cannot be right.
+/// [`Error::Field`] if `config` is no object, a path ends in `.weight`, or MLX lacks the bits or the group.
 pub fn set_quantization(config: &mut Value, modules: &[(&str, usize, usize)]) -> Result<(), Error> {
     Fields::new(config).require(config.is_object(), "quantization", "can be set only in an object")?;
     for &(path, bits, group) in modules {
-        let plausible = !path.ends_with(".weight") && bits <= 8 && group.is_multiple_of(32);
-        Fields::new(config).require(plausible, path, "needs a module's path, then its bits, then its group")?;
+        let plausible =
+            !path.ends_with(".weight") && [2, 3, 4, 5, 6, 8].contains(&bits) && [32, 64, 128].contains(&group);
+        Fields::new(config).require(plausible, path, "needs a module's path, then bits and a group that MLX has")?;
     }
     let mut counts = std::collections::BTreeMap::new();
     modules.iter().for_each(|&(_, bits, group)| *counts.entry((bits, group)).or_insert(0) += 1);

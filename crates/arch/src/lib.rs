@@ -10,8 +10,9 @@ mod model;
 mod rope;
 mod tensor;
 mod tokenizer;
+mod weights;
 
-pub use bind::{Bound, Naming, Store, Weights};
+pub use bind::{Bound, Naming, Store};
 pub use config::{
     config_from_gguf, generation_config_from_gguf, mlx_config, module_quantization, set_quantization, stop_tokens,
 };
@@ -21,6 +22,7 @@ pub use rope::Rope;
 pub use serde_json;
 pub use tensor::{Role, Tensor, TensorId};
 pub use tokenizer::{TokenizerFiles, tokenizer_from_gguf};
+pub use weights::{InMemory, Weights};
 
 /// An error of any kind from a [`Store`].
 pub type StoreError = Box<dyn std::error::Error + Send + Sync>;

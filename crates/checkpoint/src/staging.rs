@@ -27,7 +27,7 @@ pub struct Staging {
 }
 
 impl Staging {
-    /// Claims `target`, which must be absent or an empty folder unless `replace` is set.
+    /// Claims `target`, which must be absent or an empty folder unless `replace` is set. Messages call that `--force`.
     ///
     /// Replacing removes only what [`is_model_file`] names, what the old manifest lists and nobody changed, and what
     /// the new build holds under the same name.

@@ -112,6 +112,7 @@ fn values_of_another_type_and_tensors_with_holes_are_refused() {
     assert!(shards.reader().unwrap().read("w", 0, &mut [0f32]).is_err());
     assert!(shards.write_f32("w", 0, &[7e4]).unwrap_err().cause.contains("no finite F16"));
     assert!(shards.write_packed("m", 0, &[0; 6], &[1.0], &[0.0]).unwrap_err().cause.contains("another format"));
+    assert!(shards.write_packed("m", 0, &[0; 8], &[1.001], &[0.0]).unwrap_err().cause.contains("not rounded to BF16"));
     shards.write_packed("m", 0, &[0; 8], &[1.0], &[0.0]).unwrap();
     [0, 0, 1, 3].into_iter().for_each(|start| shards.write_f32("w", start, &[1.0]).unwrap());
     assert!(staging.commit(shards).unwrap_err().cause.contains("6 of its 8 bytes"));

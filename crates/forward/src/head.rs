@@ -14,13 +14,18 @@ use crate::{Batch, Error, Matrix, Route, Runner};
 /// The head's weights for a range of tokens.
 pub struct HeadBand {
     weights: Operand,
+    hidden: usize,
     tokens: usize,
     scale: f32,
 }
 
 impl HeadBand {
     /// The logits of those tokens, for final normed states.
+    ///
+    /// # Panics
+    /// If the states are not as wide as the model.
     pub fn logits(&self, states: ArrayView2<f32>) -> Matrix {
+        assert_eq!(states.ncols(), self.hidden, "the states must be as wide as the model");
         let mut logits = Matrix::zeros((states.nrows(), self.tokens));
         apply(states, &self.weights, Put::Scaled(self.scale), logits.view_mut());
         logits
@@ -64,13 +69,18 @@ impl Runner<'_> {
     /// If they cannot be read.
     pub fn head_band(&self, tokens: Range<usize>) -> Result<HeadBand, Error> {
         let model = self.model();
-        Ok(HeadBand { tokens: tokens.len(), weights: self.band(model.head.into(), tokens)?, scale: model.logit_scale })
+        Ok(HeadBand {
+            hidden: model.hidden,
+            tokens: tokens.len(),
+            weights: self.band(model.head.into(), tokens)?,
+            scale: model.logit_scale,
+        })
     }
 
     /// All logits of some final normed states. Prefer [`head_band`](Self::head_band) for more than a few.
     ///
     /// # Errors
-    /// If the head cannot be read.
+    /// As [`project`](Self::project).
     pub fn logits(&self, states: ArrayView2<f32>) -> Result<Matrix, Error> {
         Ok(self.project(self.model().head, states)? * self.model().logit_scale)
     }

@@ -58,7 +58,7 @@ impl Runner<'_> {
     /// Applies one projection, with its bias, to each row of `inputs`.
     ///
     /// # Errors
-    /// If its weights cannot be read.
+    /// If its weights cannot be read, the inputs have another width, or there is no such expert.
     pub fn project(&self, site: impl Into<Site>, inputs: ArrayView2<f32>) -> Result<Matrix, Error> {
         let site = site.into();
         self.observer.inputs(site, inputs);
@@ -72,15 +72,25 @@ impl Runner<'_> {
     /// [`project`](Self::project) without the bias and unobserved: what a change in the inputs does to the outputs.
     ///
     /// # Errors
-    /// If the weights cannot be read.
+    /// As `project`.
     pub fn project_linearly(&self, site: Site, inputs: ArrayView2<f32>) -> Result<Matrix, Error> {
-        let outputs = self.model()[site.tensor].outputs();
+        let tensor = &self.model()[site.tensor];
+        let (outputs, columns) = (tensor.outputs(), tensor.columns());
+        if inputs.ncols() != columns || site.expert >= tensor.experts() {
+            let (name, experts, width) = (&tensor.name, tensor.experts(), inputs.ncols());
+            return Err(Error::Unsupported(format!(
+                "tensor {name:?} has {experts} matrices of {columns} columns, so matrix {} cannot take inputs of {width}",
+                site.expert
+            )));
+        }
+        // Rows that are cut from a wider matrix are read where they lie.
+        let inputs = if inputs.strides()[1] == 1 { inputs.into() } else { inputs.as_standard_layout() };
         // With few tokens, the weights are the larger side, and a narrow band of them stays in cache.
         let size = band_size(outputs, (inputs.nrows() / 2).clamp(COLUMNS, BAND_ROWS));
         let mut out = zeros((inputs.nrows(), outputs));
         out.axis_chunks_iter_mut(Axis(1), size).into_par_iter().enumerate().try_for_each(|(index, out)| {
             let band = self.band(site, index * size..index * size + out.ncols())?;
-            apply(inputs, &band, Put::Scaled(1.0), out);
+            apply(inputs.view(), &band, Put::Scaled(1.0), out);
             Ok::<_, Error>(())
         })?;
         Ok(out)

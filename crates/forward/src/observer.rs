@@ -21,7 +21,8 @@ impl From<TensorId> for Site {
 /// Watches a pass. Calls for different sites may come at once; those for one site come in batch order.
 #[expect(unused_variables, reason = "the names document the default methods")]
 pub trait Observer: Sync {
-    /// Going forward: the inputs of a projection, one row per token.
+    /// Going forward: the inputs of a projection, one row per token. [`Runner::run`](crate::Runner::run) ends before
+    /// the head, which shows only in [`Runner::logits`](crate::Runner::logits). Looking up an embedding is no projection.
     fn inputs(&self, site: Site, inputs: ArrayView2<f32>) {}
 
     /// Going backward: a projection's inputs, and the gradients at its outputs from `first_row` on, for the tokens of

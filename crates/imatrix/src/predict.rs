@@ -6,6 +6,9 @@ use ndarray::ArrayView2;
 ///
 /// With a weight error as `rows` and mean squared inputs as `columns`, these add up to the projection's mean squared
 /// output error.
+///
+/// # Panics
+/// Unless there is one of `columns` for each column.
 pub fn weighted_squares(rows: ArrayView2<f32>, columns: &[f32]) -> Vec<f64> {
     rows.pow2().dot(&ndarray::aview1(columns)).into_iter().map(f64::from).collect()
 }
@@ -13,6 +16,9 @@ pub fn weighted_squares(rows: ArrayView2<f32>, columns: &[f32]) -> Vec<f64> {
 /// [`weighted_squares`] of weights, with no column counting for more than 30 times the median.
 ///
 /// A few inputs are huge on one token in hundreds. They would make every error look small beside the output.
+///
+/// # Panics
+/// As `weighted_squares`.
 pub fn typical_energy(weights: ArrayView2<f32>, columns: &[f32]) -> Vec<f64> {
     weighted_squares(weights, &clipped(columns))
 }

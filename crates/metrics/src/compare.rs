@@ -44,16 +44,23 @@ pub struct Comparison {
     seen: usize,
 }
 
-/// Compares whole rows of logits, one row per entry of `targets`: the true next token, where it is known.
-/// A token that a runtime masks out must have the logit `f32::MIN`, not minus infinity.
+/// Compares whole rows of `vocabulary` logits, one row per entry of `targets`: the true next token, where it is known.
+///
+/// A token that a runtime masks out must have the logit `f32::MIN`, not minus infinity. Mask it in both: where only the
+/// candidate rules out a token, the KL is all but infinite.
 ///
 /// # Errors
 /// [`Error::Shape`] unless both hold that many rows and every target is in them, and [`Error::NotFinite`].
-pub fn compare(reference: &[f32], candidate: &[f32], targets: &[Option<u32>]) -> Result<Vec<Position>, Error> {
+pub fn compare(
+    reference: &[f32],
+    candidate: &[f32],
+    vocabulary: usize,
+    targets: &[Option<u32>],
+) -> Result<Vec<Position>, Error> {
     let rows = |logits| {
         let view = ndarray::aview1(logits);
-        let misfit = |_| Error::Shape(format!("{} logits are not {} rows", view.len(), targets.len()));
-        view.into_shape_with_order((targets.len(), view.len() / targets.len().max(1))).map_err(misfit)
+        let misfit = |_| Error::Shape(format!("{} logits are not {} rows of {vocabulary}", view.len(), targets.len()));
+        view.into_shape_with_order((targets.len(), vocabulary)).map_err(misfit)
     };
     let mut comparison = Comparison::new(targets);
     comparison.add_band(rows(reference)?, rows(candidate)?)?;

@@ -51,3 +51,10 @@ pub(crate) fn quantile(sorted: &[f64], share: f64) -> f64 {
     let (below, above) = (sorted[place.floor() as usize], sorted[place.ceil() as usize]);
     below + (above - below) * place.fract()
 }
+
+/// Wilson's 95% interval for a `share` of `count` independent trials.
+pub(crate) fn wilson_interval(share: f64, count: usize) -> [f64; 2] {
+    let prior = 1.959_963_984_540_054f64.powi(2) / count as f64;
+    let reach = (prior * share * (1.0 - share) + prior * prior / 4.0).sqrt();
+    [-reach, reach].map(|reach| ((share + prior / 2.0 + reach) / (1.0 + prior)).clamp(0.0, 1.0))
+}

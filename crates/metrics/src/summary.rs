@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use crate::statistics::quantile;
+use crate::statistics::{quantile, wilson_interval};
 use crate::{Error, Estimate, Position};
 
 /// A mean KL below this is the noise of f32 arithmetic.
@@ -25,7 +25,7 @@ pub struct Summary {
     pub kl_max: f64,
     /// The share of positions at which both put the same token first.
     pub top1: f64,
-    /// Its 95% interval.
+    /// Its 95% interval. Where all windows happen to have the same share, it is Wilson's over the positions.
     pub top1_interval: Option<[f64; 2]>,
     /// The shares of the disagreements at which the reference's margin was under 0.1 and under 0.5.
     pub near_ties: Option<[f64; 2]>,
@@ -82,7 +82,10 @@ impl Summary {
             kl_p99: quantile(&sorted, 0.99),
             kl_max,
             top1: top1.mean,
-            top1_interval: top1.interval.map(|ends| ends.map(|end| end.clamp(0.0, 1.0))),
+            top1_interval: top1.interval.map(|ends| match ends[1] - ends[0] < 1e-12 {
+                true => wilson_interval(top1.mean, sorted.len()),
+                false => ends.map(|end| end.clamp(0.0, 1.0)),
+            }),
             near_ties: (!margins.is_empty()).then(|| [0.1, 0.5].map(under)),
             perplexity: Perplexity::of(windows),
         })

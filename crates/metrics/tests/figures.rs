@@ -85,3 +85,12 @@ fn selection_ignores_heldout_results_and_larger_builds() {
     assert_eq!((selection.selected, selection.controls), (1, vec![2]));
     assert_eq!(scores(&[("en", Split::Heldout, 9, 0.1)]).calibration_kl(), None);
 }
+
+#[test]
+fn windows_that_agree_by_chance_leave_top1_uncertain() {
+    let position = |index| quantloom_metrics::Position { kl: 0.1, agree: index > 0, margin: 1.0, target: None };
+    let window: Vec<_> = (0..8).map(position).collect();
+    let [low, high] = quantloom_metrics::Summary::of(&[&window[..]; 3]).unwrap().top1_interval.unwrap();
+    // scipy.stats.binomtest(21, 24).proportion_ci(method="wilson")
+    assert!((low - 0.689_961).abs() < 1e-6 && (high - 0.956_557).abs() < 1e-6, "{low} {high}");
+}
