@@ -15,8 +15,8 @@ pub(crate) use kernels;
 
 pub(crate) const LANES: usize = 16;
 
-/// `e^x` to about one unit in the last place, without branches or calls. It is exactly 0 below -80, where the
-/// subnormal products that would follow are slow on some processors.
+/// `e^x` to about one unit in the last place, without branches, and within a kernel without calls. It is exactly 0
+/// below -80, where the subnormal products that would follow are slow on some processors.
 #[inline(always)]
 pub(crate) fn exp(x: f32) -> f32 {
     // Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low mantissa bits.
@@ -24,10 +24,10 @@ pub(crate) fn exp(x: f32) -> f32 {
     const LN_2_HIGH: f32 = 0.693_359_4;
     const LN_2_LOW: f32 = -2.121_944_4e-4;
     let bounded = x.clamp(-80.0, 88.0);
-    let shifted = bounded * std::f32::consts::LOG2_E + SHIFT;
-    let rest = (bounded - (shifted - SHIFT) * LN_2_HIGH) - (shifted - SHIFT) * LN_2_LOW;
-    let taylor =
-        [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0].iter().fold(1.0 / 720.0, |sum, term| sum * rest + term);
+    let shifted = bounded.mul_add(std::f32::consts::LOG2_E, SHIFT);
+    let rest = (shifted - SHIFT).mul_add(-LN_2_LOW, (shifted - SHIFT).mul_add(-LN_2_HIGH, bounded));
+    let terms = [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+    let taylor = terms.into_iter().fold(1.0f32 / 720.0, |sum, term| sum.mul_add(rest, term));
     if x < -80.0 { 0.0 } else { taylor * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23) }
 }
 
@@ -56,12 +56,16 @@ fn reduce(a: &[f32], b: &[f32], start: f32, term: impl Fn(f32, f32) -> f32, join
             lanes[lane] = join(lanes[lane], term(a[lane], b[lane]));
         }
     }
-    // Kept opaque, or the compiler narrows the loop above to suit the last step.
+    a_rest.iter().zip(b_rest).fold(join_lanes(lanes, &join), |sum, (&a, &b)| join(sum, term(a, b)))
+}
+
+#[inline(always)]
+fn join_lanes(lanes: [f32; LANES], join: impl Fn(f32, f32) -> f32) -> f32 {
+    // Kept opaque, or the compiler narrows the loop that made them to suit this step.
     let lanes = std::hint::black_box(lanes);
     let quarters: [f32; 4] =
         std::array::from_fn(|i| join(join(lanes[i], lanes[i + 4]), join(lanes[i + 8], lanes[i + 12])));
-    let whole = join(join(quarters[0], quarters[1]), join(quarters[2], quarters[3]));
-    a_rest.iter().zip(b_rest).fold(whole, |sum, (&a, &b)| join(sum, term(a, b)))
+    join(join(quarters[0], quarters[1]), join(quarters[2], quarters[3]))
 }
 
 #[inline(always)]
@@ -83,10 +87,15 @@ fn maximum(values: &[f32]) -> f32 {
 
 #[inline(always)]
 fn exp_and_sum(values: &mut [f32], offset: f32) -> f32 {
-    for value in values.iter_mut() {
-        *value = exp(*value - offset);
+    let ((blocks, rest), mut lanes) = (values.as_chunks_mut::<LANES>(), [0.0; LANES]);
+    for block in blocks {
+        for (value, sum) in block.iter_mut().zip(&mut lanes) {
+            *value = exp(*value - offset);
+            *sum += *value;
+        }
     }
-    reduce(values, values, 0.0, |a, _| a, |a, b| a + b)
+    rest.iter_mut().for_each(|value| *value = exp(*value - offset));
+    rest.iter().fold(join_lanes(lanes, |a, b| a + b), |sum, value| sum + value)
 }
 
 kernels! {

@@ -28,6 +28,12 @@ kernels! {
         }
     }
 
+    fn gate_gradients(at_gates: &mut [f32], gates: &[f32], results: &[f32], at_results: &[f32]) {
+        for ((at_gate, &gate), (result, at_result)) in at_gates.iter_mut().zip(gates).zip(results.iter().zip(at_results)) {
+            *at_gate = at_result * result * (1.0 - sigmoid(gate));
+        }
+    }
+
     fn apply_gate(values: &mut [f32], gates: &[f32]) {
         for (value, &gate) in values.iter_mut().zip(gates) {
             *value *= sigmoid(gate);
@@ -95,6 +101,19 @@ impl<'a> Heads<'a> {
                     .chunks_mut(width)
                     .zip(row(queries, token).chunks(2 * width))
                     .for_each(|(h, q)| apply_gate(h, &q[width..]));
+            });
+        }
+    }
+
+    /// Fills in the gradients at the gates, which lie between the heads of `q`.
+    pub fn gate_backward(&self, q: &Matrix, result: &Matrix, at_result: &Matrix, at_q: &mut Matrix) {
+        let width = self.settings.head_dim;
+        if self.settings.gated {
+            rows_mut(at_q).enumerate().for_each(|(token, at_q)| {
+                for (head, (at_q, q)) in at_q.chunks_mut(2 * width).zip(row(q, token).chunks(2 * width)).enumerate() {
+                    let [result, at_result] = [result, at_result].map(|matrix| &row(matrix, token)[self.columns(head)]);
+                    gate_gradients(&mut at_q[width..], &q[width..], result, at_result);
+                }
             });
         }
     }

@@ -9,8 +9,8 @@ use quantloom_arch::Attention;
 use rayon::prelude::*;
 
 use self::heads::Heads;
-use crate::kernels::{LANES, add_scaled, dot, sigmoid, softmax};
-use crate::matrix::{row, rows_mut, zeros};
+use crate::kernels::{LANES, add_scaled, dot, softmax};
+use crate::matrix::{row, zeros};
 use crate::product::{COLUMNS, Operand, Put};
 use crate::{Batch, Error, Matrix, Precision, Runner, Segment};
 
@@ -163,18 +163,10 @@ impl Runner<'_> {
         result: &Matrix,
         mut at_result: Matrix,
     ) -> Result<[Matrix; 3], Error> {
-        let (heads, width, group) =
-            (Heads::new(self, settings, batch, 0)?, settings.head_dim, settings.heads / settings.kv_heads);
+        let (heads, group) = (Heads::new(self, settings, batch, 0)?, settings.heads / settings.kv_heads);
         let (queries, keys) = (heads.forward(0, q.clone()), heads.forward(1, k.clone()));
         let (mut at_q, mut at_k, mut at_v) = (Matrix::zeros(q.dim()), Matrix::zeros(k.dim()), Matrix::zeros(k.dim()));
-        if settings.gated {
-            rows_mut(&mut at_q).enumerate().for_each(|(token, at_q)| {
-                for (column, (result, gradient)) in row(result, token).iter().zip(row(&at_result, token)).enumerate() {
-                    let gate = column + (column / width + 1) * width;
-                    at_q[gate] = gradient * result * (1.0 - sigmoid(q[[token, gate]]));
-                }
-            });
-        }
+        heads.gate_backward(&q, result, &at_result, &mut at_q);
         heads.gate(&q, &mut at_result);
 
         let [q_pieces, k_pieces, v_pieces] =
