@@ -61,8 +61,8 @@ impl Runner<'_> {
     /// If its weights cannot be read, the inputs have another width, or there is no such expert.
     pub fn project(&self, site: impl Into<Site>, inputs: ArrayView2<f32>) -> Result<Matrix, Error> {
         let site = site.into();
-        self.observer.inputs(site, inputs);
         let mut out = self.project_linearly(site, inputs)?;
+        self.observer.inputs(site, inputs);
         if let Some(bias) = self.model()[site.tensor].bias {
             out += &aview1(&self.weights.whole(bias)?);
         }
@@ -76,12 +76,11 @@ impl Runner<'_> {
     pub fn project_linearly(&self, site: Site, inputs: ArrayView2<f32>) -> Result<Matrix, Error> {
         let tensor = &self.model()[site.tensor];
         let (outputs, columns) = (tensor.outputs(), tensor.columns());
-        if inputs.ncols() != columns || site.expert >= tensor.experts() {
-            let (name, experts, width) = (&tensor.name, tensor.experts(), inputs.ncols());
-            return Err(Error::Unsupported(format!(
-                "tensor {name:?} has {experts} matrices of {columns} columns, so matrix {} cannot take inputs of {width}",
-                site.expert
-            )));
+        let refuse = |cause| Err(Error::Unsupported(format!("tensor {:?} {cause}", tensor.name)));
+        if inputs.ncols() != columns {
+            return refuse(format!("has {columns} columns, and cannot take inputs of {}", inputs.ncols()));
+        } else if site.expert >= tensor.experts() {
+            return refuse(format!("has no expert {}", site.expert));
         }
         // Rows that are cut from a wider matrix are read where they lie.
         let inputs = if inputs.strides()[1] == 1 { inputs.into() } else { inputs.as_standard_layout() };

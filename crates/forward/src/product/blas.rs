@@ -10,6 +10,7 @@ use ndarray::{ArrayView2, ArrayViewMut2, s};
 use super::Put;
 use crate::{Error, Matrix, Precision};
 
+/// The methods are those of `panels::Operand`, for which this is also the yardstick in tests.
 pub(crate) struct Operand(Matrix);
 
 impl Operand {

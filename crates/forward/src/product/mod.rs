@@ -4,6 +4,8 @@
 mod blas;
 #[cfg(not(target_os = "macos"))]
 mod layout;
+#[cfg(all(target_arch = "x86_64", not(target_os = "macos")))]
+mod pairs;
 #[cfg(not(target_os = "macos"))]
 mod panels;
 #[cfg(all(test, not(target_os = "macos")))]

@@ -36,14 +36,12 @@ pub(super) enum Kernel {
 }
 
 impl Kernel {
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, reason = "only x86 has pairs"))]
     pub fn new(level: Level, allow_pairs: bool) -> Self {
         match level {
             #[cfg(target_arch = "x86_64")]
             Level::Avx512(simd) if allow_pairs && is_x86_feature_detected!("avx512bf16") => Self::Pairs(simd),
-            _ => {
-                let _ = allow_pairs;
-                Self::Floats(level)
-            }
+            _ => Self::Floats(level),
         }
     }
 
@@ -71,7 +69,7 @@ impl Kernel {
             #[cfg(target_arch = "x86_64")]
             Self::Pairs(simd) => simd.vectorize(
                 #[inline(always)]
-                || job.run(simd, pairs::Dot),
+                || job.run(simd, super::pairs::Dot),
             ),
         }
     }
@@ -82,7 +80,7 @@ const fn width<S: Simd>(simd: S) -> usize {
 }
 
 /// The instruction that adds products to sums.
-trait Step<S: Simd>: Copy {
+pub(super) trait Step<S: Simd>: Copy {
     fn step(self, sum: S::f32s, left: S::f32s, right: S::f32s) -> S::f32s;
 }
 
@@ -94,42 +92,6 @@ impl<S: Simd> Step<S> for Fused {
     fn step(self, sum: S::f32s, left: S::f32s, right: S::f32s) -> S::f32s {
         right.mul_add(left, sum)
     }
-}
-
-#[cfg(target_arch = "x86_64")]
-mod pairs {
-    use std::arch::x86_64::__m512;
-
-    use fearless_simd::prelude::*;
-    use fearless_simd::{Avx512, f32x16};
-
-    #[derive(Clone, Copy)]
-    pub struct Dot;
-
-    impl super::Step<Avx512> for Dot {
-        #[inline(always)]
-        fn step(self, sum: f32x16<Avx512>, left: f32x16<Avx512>, right: f32x16<Avx512>) -> f32x16<Avx512> {
-            dot(sum.token(), sum.into(), left.into(), right.into()).simd_into(sum.token())
-        }
-    }
-
-    fearless_simd::kernel!(
-        // The intrinsic could not be inlined here, since `fearless_simd` has no level that includes it.
-        #[inline]
-        #[allow(unsafe_code)]
-        fn dot(simd: Avx512, sum: __m512, left: __m512, right: __m512) -> __m512 {
-            let mut sum = sum;
-            // SAFETY: only `Kernel::Pairs` comes here, which is made where the instruction exists. It touches no memory.
-            unsafe {
-                std::arch::asm!(
-                    "vdpbf16ps {}, {}, {}",
-                    inout(zmm_reg) sum, in(zmm_reg) left, in(zmm_reg) right,
-                    options(pure, nomem, nostack, preserves_flags),
-                );
-            }
-            sum
-        }
-    );
 }
 
 impl Job<'_> {
