@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::affine::{Fit, FitStatistics};
 use crate::arch::Role;
 use crate::checkpoint::audit::MANIFEST_FILE;
-use crate::checkpoint::{self, FileDigest, Staging};
+use crate::checkpoint::{self, Staging};
 use crate::licence::split_front_matter;
 use crate::{Manifest, Measured, Method, Origin, PlannedTensor, Receipt, Result, plots};
 
@@ -37,10 +37,8 @@ pub fn update_card(folder: &Path, receipt: Option<&Path>) -> Result<Manifest> {
     for (name, contents) in files(&manifest, folder)? {
         let Some(contents) = contents else { continue };
         checkpoint::files::write_atomically(&folder.join(name), |out| out.write_all(contents.as_bytes()))?;
-        manifest.files.retain(|file| file.name != name);
-        manifest.files.push(FileDigest::of(&folder.join(name))?);
+        manifest.list(name, Some(&contents));
     }
-    manifest.files.sort_by(|a, b| a.name.cmp(&b.name));
     checkpoint::files::write_atomically(&folder.join(MANIFEST_FILE), |out| out.write_all(manifest.text().as_bytes()))?;
     Ok(manifest)
 }

@@ -90,6 +90,7 @@ struct Job<'a> {
 struct Written {
     planned: Planned,
     shards: Shards,
+    files: Vec<FileDigest>,
     fit_statistics: BTreeMap<String, FitStatistics>,
     held_back: (Option<f64>, Vec<f64>),
 }
@@ -197,13 +198,20 @@ impl<'a> Job<'a> {
         let held_back =
             calibrated.map(|(calibration, build)| calibration.measure(source, build, runtime)).transpose()?;
         staging.write("config.json", format!("{config:#}\n").as_bytes())?;
-        Ok(Written { planned, shards, fit_statistics, held_back: held_back.unwrap_or_default() })
+        runtime.progress.stage("hashing the build", 1);
+        Ok(Written {
+            planned,
+            shards,
+            files: staging.digests()?,
+            fit_statistics,
+            held_back: held_back.unwrap_or_default(),
+        })
     }
 
     /// Adds the manifest and the card, and puts the folder in its place.
     fn finish(
         self,
-        Written { planned, shards, fit_statistics, held_back: (measured_kl, measured_kl_by_window) }: Written,
+        Written { planned, shards, files, fit_statistics, held_back: (measured_kl, measured_kl_by_window) }: Written,
         (origin, mtp_source, imatrix): (Origin, Option<Origin>, Option<FileDigest>),
         calibration: Option<&Calibration>,
     ) -> Result<Converted> {
@@ -218,7 +226,6 @@ impl<'a> Job<'a> {
             measured_kl,
             measured_kl_by_window,
         };
-        self.runtime.progress.stage("hashing the build", 1);
         let manifest = Manifest {
             version: VERSION,
             quality_qualified: false,
@@ -241,7 +248,7 @@ impl<'a> Job<'a> {
             fit_statistics,
             held_back_kl: measured_kl,
             results: Vec::new(),
-            files: Vec::new(),
+            files,
         };
         manifest.seal(&self.staging, self.output)?;
         self.staging.commit(shards)?;

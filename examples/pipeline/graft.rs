@@ -92,6 +92,7 @@ pub fn graft(folder: &Path, from: &Path, bits: usize, runtime: &Runtime) -> Resu
         if !std::mem::take(&mut manifest.results).is_empty() {
             runtime.note("the card's results were for the files before the graft, so they are gone; score it again");
         }
+        manifest.files = staging.digests()?;
         manifest.seal(&staging, folder)?;
     }
     staging.commit(shards)?;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::affine::{Fit, FitStatistics};
 use crate::checkpoint::audit::MANIFEST_FILE;
-use crate::checkpoint::{self, FileDigest, Staging};
+use crate::checkpoint::{self, FileDigest, Staging, sha256};
 use crate::stored::parse_versioned;
 use crate::{Error, FrontierPoint, Licence, Measured, Method, Origin, Plan, PlanReport, Result, Tuning, card};
 
@@ -111,13 +111,23 @@ impl Manifest {
         format!("{:#}\n", serde_json::json!(self))
     }
 
-    /// Adds the model card, which keeps what the user wrote in that of `folder`, and then the manifest.
+    /// Puts a file in the list with these contents, or without any takes it out.
+    pub(crate) fn list(&mut self, name: &str, contents: Option<&str>) {
+        self.files.retain(|file| file.name != name);
+        let digest =
+            |text: &str| FileDigest { name: name.into(), bytes: text.len() as u64, sha256: sha256(text.as_bytes()) };
+        self.files.extend(contents.map(digest));
+        self.files.sort_by(|a, b| a.name.cmp(&b.name));
+    }
+
+    /// Adds the model card, which keeps what the user wrote in that of `folder`, and then the manifest. `files` must
+    /// list what is staged so far.
     pub(crate) fn seal(mut self, staging: &Staging, folder: &Path) -> Result<()> {
         for (name, contents) in card::files(&self, folder)? {
+            self.list(name, contents.as_deref());
             contents.map_or_else(|| staging.remove(name), |contents| staging.write(name, contents.as_bytes()))?;
         }
-        staging.remove(MANIFEST_FILE)?;
-        self.files = staging.digests()?;
+        self.list(MANIFEST_FILE, None);
         Ok(staging.write(MANIFEST_FILE, self.text().as_bytes())?)
     }
 }
