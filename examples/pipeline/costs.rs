@@ -174,8 +174,8 @@ fn tensor_costs(
         for (cost, error) in costs.iter_mut().zip(errors) {
             cost.cost += match &sensitivity {
                 Some(sensitivity) => {
-                    let compensated = recipe.compensates();
-                    let share = if compensated { sensitivity.compensated_share(cost.format.bits()) } else { 1.0 };
+                    let share =
+                        if recipe.compensates() { sensitivity.compensated_share(cost.format.bits()) } else { 1.0 };
                     error * mass / f64::from(shares[expert]) * f64::from(share)
                 }
                 None if unit == Unit::Raw => error * mass,

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::affine::{Fit, FitStatistics};
 use crate::checkpoint::audit::MANIFEST_FILE;
-use crate::checkpoint::{self, FileDigest, Staging, sha256};
+use crate::checkpoint::{self, FileDigest, Staging};
 use crate::stored::parse_versioned;
 use crate::{Error, FrontierPoint, Licence, Measured, Method, Origin, Plan, PlanReport, Result, Tuning, card};
 
@@ -114,8 +114,7 @@ impl Manifest {
     /// Puts a file in the list with these contents, or without any takes it out.
     pub(crate) fn list(&mut self, name: &str, contents: Option<&str>) {
         self.files.retain(|file| file.name != name);
-        let digest =
-            |text: &str| FileDigest { name: name.into(), bytes: text.len() as u64, sha256: sha256(text.as_bytes()) };
+        let digest = |text: &str| FileDigest::of_stream(name, text.as_bytes()).expect("memory can be read");
         self.files.extend(contents.map(digest));
         self.files.sort_by(|a, b| a.name.cmp(&b.name));
     }

@@ -63,12 +63,8 @@ pub(crate) fn prepare(source: &Source, recipe: &Recipe, calibrates: bool, runtim
     let (model, mut imatrix) = (source.model(), None);
     if let Some(path) = &recipe.imatrix {
         let statistics = Statistics::open(path)?;
-        if calibrates {
-            // What it leaves uncovered does not matter then, but one for another model is still a mistake.
-            statistics.review(model, 1.0, &Runtime { progress: &(), ..runtime.spilling_to(&runtime.scratch) })?;
-        } else {
-            statistics.review(model, 1.0, runtime)?;
-        }
+        // What it leaves uncovered does not matter beside calibration, but one for another model is still a mistake.
+        statistics.review(model, 1.0, if calibrates { &() } else { runtime.progress })?;
         imatrix = Some(statistics).filter(|statistics| !calibrates || statistics.has_sensitivity());
         if imatrix.is_none() {
             runtime.note(format!("{}: it is not used, since calibration gathers its own statistics", path.display()));

@@ -8,7 +8,7 @@ use crate::arch::{Core, Model, Role, Tensor, Weights};
 use crate::error::{At, abridged};
 use crate::gguf::{self, Gguf, Kind, Metadata, Value};
 use crate::imatrix::{self, Array, Arrays, Importance, Sensitivity};
-use crate::{Error, Result, Runtime, Source, checkpoint};
+use crate::{Error, Progress, Result, Source, checkpoint};
 
 const VERSION_KEY: &str = "quantloom.statistics.version";
 const VERSION: u32 = 1;
@@ -155,7 +155,7 @@ impl Statistics {
 
     /// Checks every entry against the model, and reports what is not covered and which experts saw fewer than
     /// `few` tokens.
-    pub(crate) fn review(&self, model: &Model, few: f32, runtime: &Runtime) -> Result<()> {
+    pub(crate) fn review(&self, model: &Model, few: f32, progress: &dyn Progress) -> Result<()> {
         let known: HashSet<&str> = model.tensors().iter().flat_map(entry_names).collect();
         // Another file of the same model may have an MTP block, or a head that this one ties.
         let optional = |name: &str| {
@@ -182,7 +182,7 @@ impl Statistics {
             }
         }
         if !uncovered.is_empty() {
-            runtime.note(format!(
+            progress.note(&format!(
                 "{} tensors have no imatrix entry, so their columns are weighed by the norm before them, or else evenly: {}",
                 uncovered.len(),
                 abridged(&uncovered)
@@ -194,7 +194,7 @@ impl Statistics {
             } else {
                 format!("saw fewer than {few} tokens")
             };
-            runtime.note(format!("these experts {what}: {}", abridged(&cold)));
+            progress.note(&format!("these experts {what}: {}", abridged(&cold)));
         }
         Ok(())
     }

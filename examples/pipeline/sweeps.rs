@@ -104,7 +104,7 @@ impl Sweeps {
                 }
             }
         }
-        sweeps.gathered.statistics.review(source.model(), FEW_TOKENS, runtime)?;
+        sweeps.gathered.statistics.review(source.model(), FEW_TOKENS, runtime.progress)?;
         Ok(sweeps)
     }
 

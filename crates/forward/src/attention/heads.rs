@@ -10,7 +10,7 @@ use crate::matrix::{row, rows_mut};
 use crate::{Batch, Error, Matrix, Runner};
 
 pub(super) struct Heads<'a> {
-    pub settings: &'a Attention,
+    settings: &'a Attention,
     norms: Option<[Vec<f32>; 2]>,
     epsilon: f32,
     /// For each position in the batch, the cosines and then the sines.
