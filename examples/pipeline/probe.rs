@@ -51,7 +51,8 @@ pub(crate) fn compensated_shares(
             let compensated = cost(compensator.round(weights, format, Dtype::Bf16, Effort::default(), None)?);
             Ok(if fitted > 0.0 { compensated / fitted } else { 1.0 })
         };
-        (|| Ok([share(2)?, share(3)?, share(4)?]))().map_err(|error| rounding_error(source, tensor, &error))
+        let share = |bits| share(bits).map_err(|error| rounding_error(source, tensor, &error));
+        Ok([share(2)?, share(3)?, share(4)?])
     };
     tensors.par_iter().map(measure).collect()
 }

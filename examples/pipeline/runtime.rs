@@ -9,6 +9,9 @@ use crate::checkpoint::Resumption;
 use crate::machine::free_memory;
 use crate::{Error, Result};
 
+/// What any machine that runs MLX can spare.
+const MEMORY_IF_UNKNOWN: u64 = 4 << 30;
+
 /// Hears how a job is going. Calls may come from any thread.
 #[expect(unused_variables, reason = "the names document the default methods")]
 pub trait Progress: Sync {
@@ -37,7 +40,7 @@ pub struct Runtime<'a> {
 impl Default for Runtime<'_> {
     fn default() -> Self {
         Self {
-            max_memory: free_memory() / 4 * 3,
+            max_memory: free_memory().map_or(MEMORY_IF_UNKNOWN, |free| free / 4 * 3),
             scratch: std::env::temp_dir(),
             save_every: Duration::from_secs(120),
             progress: &(),

@@ -13,15 +13,13 @@ mod tokenizer;
 mod weights;
 
 pub use bind::{Bound, Naming, Store};
-pub use config::{
-    config_from_gguf, generation_config_from_gguf, mlx_config, module_quantization, set_quantization, stop_tokens,
-};
+pub use config::{config_from_gguf, mlx_config, module_quantization, set_quantization};
 pub use graph::{Attention, Block, Branch, Core, Delta, Gate, MtpHead, Router, Scoring};
 pub use model::Model;
 pub use rope::Rope;
 pub use serde_json;
 pub use tensor::{Role, Tensor, TensorId};
-pub use tokenizer::{TokenizerFiles, tokenizer_from_gguf};
+pub use tokenizer::*;
 pub use weights::{InMemory, Weights};
 
 /// An error of any kind from a [`Store`].

@@ -3,6 +3,7 @@
 pub mod audit;
 mod digest;
 pub mod files;
+mod folder;
 mod fp8;
 mod journal;
 mod layout;

@@ -1,4 +1,4 @@
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -7,11 +7,8 @@ use bytemuck::Pod;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use safetensors::tensor::Metadata;
-use serde::Deserialize;
 
-use crate::files::read_json;
-use crate::files::{is_plain_name, is_weight_file, names_in};
-use crate::{At, Dtype, Error, INDEX_FILE, fp8};
+use crate::{At, Dtype, Error, fp8};
 
 const MAX_HEADER_BYTES: u64 = 100 << 20;
 /// Values decoded per read: few enough that the stored bytes are still in cache when they are decoded.
@@ -38,49 +35,9 @@ pub struct Reader {
     metadata: HashMap<String, String>,
 }
 
-#[derive(Deserialize)]
-struct Index {
-    weight_map: BTreeMap<String, String>,
-}
-
 impl Reader {
-    /// Opens one file, or a folder: the files that its index names, or without one every `model*.safetensors`.
-    ///
-    /// # Errors
-    /// If a shard is missing, truncated or malformed, a header passes 100 MiB, a tensor is stored twice, or the index
-    /// names a tensor that no shard holds.
-    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
-        let (path, mut reader) = (path.as_ref(), Self::default());
-        if !path.metadata().at(path)?.is_dir() {
-            reader.add(path)?;
-            return Ok(reader);
-        }
-        let index_path = path.join(INDEX_FILE);
-        let index: Option<Index> = index_path.exists().then(|| read_json(&index_path)).transpose()?;
-        let names: BTreeSet<String> = match &index {
-            Some(index) => index.weight_map.values().cloned().collect(),
-            None => names_in(path)?
-                .into_iter()
-                .filter_map(|name| name.into_string().ok())
-                .filter(|n| is_weight_file(n))
-                .collect(),
-        };
-        if names.is_empty() {
-            return Err(Error::new(path, "the folder holds no model*.safetensors"));
-        }
-        for name in names {
-            if !is_plain_name(&name) {
-                return Err(Error::new(&index_path, format!("{name:?} is not a file in this folder")));
-            }
-            reader.add(&path.join(name))?;
-        }
-        match index.iter().flat_map(|index| &index.weight_map).find(|(name, _)| !reader.entries.contains_key(*name)) {
-            Some((name, file)) => Err(Error::new(&index_path, format!("tensor {name:?} is not in {file}"))),
-            None => Ok(reader),
-        }
-    }
-
-    fn add(&mut self, path: &Path) -> Result<(), Error> {
+    /// Opens one more file.
+    pub(crate) fn add(&mut self, path: &Path) -> Result<(), Error> {
         let file = File::open(path).map_err(|error| format!("the shard is missing or unreadable: {error}")).at(path)?;
         let length = file.metadata().at(path)?.len();
         let mut prefix = [0; 8];

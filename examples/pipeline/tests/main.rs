@@ -2,7 +2,9 @@
 
 mod budgets;
 mod calibration;
+mod cards;
 mod companions;
+mod configs;
 mod harness;
 mod hub;
 mod imatrix;
@@ -16,4 +18,5 @@ mod reports;
 mod resume;
 mod scoring;
 mod sources;
+mod texts;
 mod transforms;

@@ -1,0 +1,1 @@
+//! A client of the Hugging Face hub and its cache.

@@ -1,0 +1,1 @@
+//! Plain text and chats as tokens: streamed reading, chat templates and windows.

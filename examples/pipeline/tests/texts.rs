@@ -1,0 +1,1 @@
+//! Plain text and chats, for calibration and for scoring.
