@@ -2,8 +2,9 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+
+use quantloom_files::Handle;
 
 use crate::header::MAGIC;
 use crate::{Error, Header, Metadata, Tensor, shards};
@@ -16,7 +17,7 @@ const PIECE: usize = 32 << 10;
 pub struct Gguf {
     header: Header,
     by_name: HashMap<String, usize>,
-    files: Vec<(PathBuf, File)>,
+    files: Vec<Handle>,
 }
 
 /// Whether `path` is a file that starts with the GGUF magic.
@@ -33,12 +34,13 @@ impl Gguf {
     /// the limits of [`Header::parse`], or a folder holds no model or several.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         let (header, files) = shards::open(path.as_ref())?;
-        for (shard, (path, file)) in files.iter().enumerate() {
-            let length = file.metadata().map_err(|error| Error::io(path, &error))?.len();
-            let ends = header.tensors.iter().filter(|t| t.shard == shard).map(|t| (t.offset + t.bytes(), &t.name));
-            if let Some((end, name)) = ends.max().filter(|&(end, _)| end > length) {
+        for tensor in &header.tensors {
+            let file = &files[tensor.shard];
+            let end = tensor.offset + tensor.bytes();
+            if end > file.bytes() {
+                let (length, name) = (file.bytes(), &tensor.name);
                 let cause = format!("the file is truncated: it has {length} bytes, but tensor {name:?} ends at {end}");
-                return Err(Error::new(path, cause));
+                return Err(Error::new(file.path(), cause));
             }
         }
         let by_name = header.tensors.iter().enumerate().map(|(index, t)| (t.name.clone(), index)).collect();
@@ -62,7 +64,7 @@ impl Gguf {
 
     /// The path of each shard, in order.
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
-        self.files.iter().map(|(path, _)| path.as_path())
+        self.files.iter().map(Handle::path)
     }
 
     /// Decodes `rows` of a tensor into `out`. Rows are counted through all leading dimensions.
@@ -70,8 +72,10 @@ impl Gguf {
     /// # Errors
     /// If there is no such tensor, `rows` or the length of `out` do not fit it, or the read fails.
     pub fn read_rows(&self, name: &str, rows: Range<usize>, out: &mut [f32]) -> Result<(), Error> {
-        let tensor = self.tensor(name).ok_or_else(|| Error::new(&self.files[0].0, format!("no tensor {name:?}")))?;
-        let (path, file) = &self.files[tensor.shard];
+        let tensor =
+            self.tensor(name).ok_or_else(|| Error::new(self.files[0].path(), format!("no tensor {name:?}")))?;
+        let file = &self.files[tensor.shard];
+        let path = file.path();
         let (kind, columns) = (tensor.kind, tensor.columns());
         if rows.start > rows.end || rows.end > tensor.values() / columns || out.len() != rows.len() * columns {
             let cause = format!("tensor {name:?} {:?} has no rows {rows:?} of {} values", tensor.shape, out.len());
@@ -81,7 +85,7 @@ impl Gguf {
         let mut buffer = vec![0; kind.bytes(out.len().min(PIECE))];
         for piece in out.chunks_mut(PIECE) {
             let bytes = &mut buffer[..kind.bytes(piece.len())];
-            file.read_exact_at(bytes, offset)
+            file.read_at(bytes, offset)
                 .map_err(|error| Error { cause: format!("tensor {name:?}: {error}"), ..Error::io(path, &error) })?;
             kind.decode(bytes, piece);
             offset += bytes.len() as u64;

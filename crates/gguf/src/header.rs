@@ -1,15 +1,15 @@
 use std::collections::HashSet;
-use std::fs::File;
-use std::io::{BufReader, ErrorKind, Read};
-use std::path::Path;
+use std::io::{ErrorKind, Read};
 
-use crate::{Error, Kind, Metadata, Value, shards};
+use crate::{Kind, Metadata, PackedArray, Value};
 
 pub(crate) const MAGIC: [u8; 4] = *b"GGUF";
 pub(crate) const DEFAULT_ALIGNMENT: u64 = 32;
 const MAX_HEADER_BYTES: u64 = 256 << 20;
 const MAX_ENTRIES: u64 = 1 << 20;
 const MAX_ARRAY_ITEMS: u64 = 8 << 20;
+/// More than any tokenizer has. An unpacked number takes 32 bytes, whatever it takes in the file.
+const MAX_UNPACKED_NUMBERS: u64 = 1 << 20;
 const MAX_NESTING: usize = 4;
 const MAX_DIMENSIONS: u32 = 4;
 const MAX_TENSOR_VALUES: usize = 1 << 44;
@@ -54,25 +54,13 @@ pub struct Header {
 }
 
 impl Header {
-    /// Reads only the headers of the file, shard set or folder at `path`. The tensor data may be absent.
-    ///
-    /// # Errors
-    /// As [`Gguf::open`](crate::Gguf::open), except that truncated data is not one.
-    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
-        Ok(shards::open(path.as_ref())?.0)
-    }
-
-    pub(crate) fn read(path: &Path, file: &File) -> Result<Self, Error> {
-        Self::parse(BufReader::new(file)).map_err(|cause| Error::new(path, cause))
-    }
-
     /// Parses one file's header from a stream.
     ///
     /// # Errors
     /// The cause, if the header is malformed or passes a limit: 256 MiB, 2^20 keys or tensors, 2^23 array items in
     /// all, or arrays nested more than 4 deep.
     pub fn parse(input: impl Read) -> Result<Self, String> {
-        let mut parser = Parser { input, position: 0, items: 0 };
+        let mut parser = Parser { input, position: 0, items: 0, unpacked_numbers: 0 };
         if parser.bytes().ok() != Some(MAGIC) {
             return Err("this is not a GGUF file: it does not start with \"GGUF\"".into());
         }
@@ -134,6 +122,7 @@ struct Parser<R> {
     input: R,
     position: u64,
     items: u64,
+    unpacked_numbers: u64,
 }
 
 const TRUNCATED: &str = "the file is truncated inside its header";
@@ -147,14 +136,18 @@ impl<R: Read> Parser<R> {
         Ok(())
     }
 
+    fn fill(&mut self, out: &mut [u8]) -> Result<(), String> {
+        self.advance(out.len() as u64)?;
+        self.input.read_exact(out).map_err(|error| match error.kind() {
+            ErrorKind::UnexpectedEof => TRUNCATED.into(),
+            _ => error.to_string(),
+        })
+    }
+
     fn bytes<const N: usize>(&mut self) -> Result<[u8; N], String> {
-        self.advance(N as u64)?;
         let mut bytes = [0; N];
-        match self.input.read_exact(&mut bytes) {
-            Ok(()) => Ok(bytes),
-            Err(error) if error.kind() == ErrorKind::UnexpectedEof => Err(TRUNCATED.into()),
-            Err(error) => Err(error.to_string()),
-        }
+        self.fill(&mut bytes)?;
+        Ok(bytes)
     }
 
     fn u32(&mut self) -> Result<u32, String> {
@@ -165,41 +158,51 @@ impl<R: Read> Parser<R> {
         self.bytes().map(u64::from_le_bytes)
     }
 
-    fn string(&mut self) -> Result<String, String> {
-        let length = self.u64()?;
+    fn run_of_bytes(&mut self, length: u64) -> Result<Vec<u8>, String> {
         self.advance(length)?;
         let mut bytes = Vec::with_capacity(length.min(256) as usize);
         self.input.by_ref().take(length).read_to_end(&mut bytes).map_err(|error| error.to_string())?;
         if (bytes.len() as u64) < length {
             return Err(TRUNCATED.into());
         }
+        Ok(bytes)
+    }
+
+    fn string(&mut self) -> Result<String, String> {
+        let length = self.u64()?;
+        let bytes = self.run_of_bytes(length)?;
         String::from_utf8(bytes).map_err(|_| format!("the string that ends at byte {} is not UTF-8", self.position))
     }
 
     fn value(&mut self, type_id: u32, depth: usize) -> Result<Value, String> {
-        Ok(match type_id {
-            0 => Value::U8(u8::from_le_bytes(self.bytes()?)),
-            1 => Value::I8(i8::from_le_bytes(self.bytes()?)),
-            2 => Value::U16(u16::from_le_bytes(self.bytes()?)),
-            3 => Value::I16(i16::from_le_bytes(self.bytes()?)),
-            4 => Value::U32(self.u32()?),
-            5 => Value::I32(i32::from_le_bytes(self.bytes()?)),
-            6 => Value::F32(f32::from_le_bytes(self.bytes()?)),
-            7 => Value::Bool(self.bytes()? != [0]),
-            8 => Value::String(self.string()?),
-            9 => {
-                let (item_type, count) = (self.u32()?, self.u64()?);
-                self.items = self.items.saturating_add(count);
-                if self.items > MAX_ARRAY_ITEMS || depth == MAX_NESTING {
-                    return Err(format!("arrays pass the limit of {MAX_ARRAY_ITEMS} items or {MAX_NESTING} levels"));
-                }
-                Value::Array((0..count).map(|_| self.value(item_type, depth + 1)).collect::<Result<_, _>>()?)
+        match type_id {
+            8 => self.string().map(Value::String),
+            9 => self.array(depth),
+            _ => {
+                let width = Value::number_width(type_id).ok_or_else(|| format!("value type {type_id} is unknown"))?;
+                let mut bytes = [0; 8];
+                self.fill(&mut bytes[..width])?;
+                Ok(Value::number(type_id, &bytes[..width]))
             }
-            10 => Value::U64(self.u64()?),
-            11 => Value::I64(i64::from_le_bytes(self.bytes()?)),
-            12 => Value::F64(f64::from_le_bytes(self.bytes()?)),
-            _ => return Err(format!("value type {type_id} is unknown")),
-        })
+        }
+    }
+
+    fn array(&mut self, depth: usize) -> Result<Value, String> {
+        let item_type = self.u32()?;
+        let count = self.u64()?;
+        self.items = self.items.saturating_add(count);
+        if self.items > MAX_ARRAY_ITEMS || depth == MAX_NESTING {
+            return Err(format!("arrays pass the limit of {MAX_ARRAY_ITEMS} items or {MAX_NESTING} levels"));
+        }
+        if let Some(width) = Value::number_width(item_type) {
+            if self.unpacked_numbers + count > MAX_UNPACKED_NUMBERS {
+                let bytes = self.run_of_bytes(count * width as u64)?.into();
+                return Ok(Value::Packed(PackedArray { item_type, bytes }));
+            }
+            self.unpacked_numbers += count;
+        }
+        let items = (0..count).map(|_| self.value(item_type, depth + 1));
+        items.collect::<Result<_, _>>().map(Value::Array)
     }
 
     fn tensor(&mut self, name: &str) -> Result<Tensor, String> {

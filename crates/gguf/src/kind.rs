@@ -32,7 +32,8 @@ macro_rules! kinds {
 kinds! {
     F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13,
     Q6_K = 14, Q8_K = 15, IQ2_XXS = 16, IQ2_XS = 17, IQ3_XXS = 18, IQ1_S = 19, IQ4_NL = 20, IQ3_S = 21, IQ2_S = 22,
-    IQ4_XS = 23, F64 = 28, IQ1_M = 29, BF16 = 30, TQ1_0 = 34, TQ2_0 = 35, MXFP4 = 39,
+    IQ4_XS = 23, F64 = 28, IQ1_M = 29, BF16 = 30, TQ1_0 = 34, TQ2_0 = 35, MXFP4 = 39, NVFP4 = 40, Q1_0 = 41,
+    Q2_0 = 42,
 }
 
 impl Kind {
@@ -124,6 +125,24 @@ mod tests {
         let mut out = [0.0; 32];
         Kind::Q8_0.decode(&block, &mut out);
         assert_eq!(out, std::array::from_fn(|i| (i as f32 - 16.0) * 0.5));
+    }
+
+    /// The layouts are those of ggml's `dequantize_row` functions.
+    #[test]
+    fn the_newest_kinds_decode_as_in_ggml() {
+        let decoded = |kind: Kind, scales: &[u8], code: u8| {
+            let mut block = scales.to_vec();
+            block.resize(kind.bytes(kind.block_len()), code);
+            let mut out = vec![0.0; kind.block_len()];
+            kind.decode(&block, &mut out);
+            out
+        };
+        let half = f16::from_f32(0.5).to_le_bytes();
+        assert_eq!(decoded(Kind::Q1_0, &half, 0b1101_1101), [0.5, -0.5, 0.5, 0.5].repeat(32));
+        assert_eq!(decoded(Kind::Q2_0, &half, 0b1110_0100), [-0.5, 0.0, 0.5, 1.0].repeat(16));
+        // Scales of 1, 2, 4 and 0, each on eight codes for 1.5 and then eight for -6.
+        let runs = [1.5, -6.0, 3.0, -12.0, 6.0, -24.0, 0.0, 0.0].map(|value| [value; 8]);
+        assert_eq!(decoded(Kind::NVFP4, &[0x38, 0x40, 0x48, 0], 0xf3), runs.concat());
     }
 
     #[test]

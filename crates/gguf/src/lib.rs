@@ -13,7 +13,7 @@ pub use file::{Gguf, is_gguf};
 pub use header::{Header, Tensor};
 pub use kind::Kind;
 pub use shards::set_name;
-pub use value::{Metadata, Value};
+pub use value::{Metadata, PackedArray, Value};
 pub use writer::Writer;
 
 /// Why a GGUF could not be read.

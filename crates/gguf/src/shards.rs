@@ -1,25 +1,40 @@
 //! Finds the files of a shard set and checks that they belong together.
 
 use std::fs::File;
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
+
+use quantloom_files::Handle;
 
 use crate::{Error, Header, Value};
 
-/// The joined header, and each shard's path and handle.
-pub(crate) fn open(path: &Path) -> Result<(Header, Vec<(PathBuf, File)>), Error> {
+impl Header {
+    /// Reads only the headers of the file, shard set or folder at `path`. The tensor data may be absent.
+    ///
+    /// # Errors
+    /// As [`Gguf::open`](crate::Gguf::open), except that truncated data is not one.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
+        Ok(open(path.as_ref())?.0)
+    }
+}
+
+/// The joined header, and each shard's handle.
+pub(crate) fn open(path: &Path) -> Result<(Header, Vec<Handle>), Error> {
     let paths = if path.is_dir() { in_folder(path)? } else { siblings(path) };
     let count = paths.len();
     let mut joined = Header::default();
     let mut files = Vec::new();
     for (index, shard) in paths.into_iter().enumerate() {
-        let file = File::open(&shard).map_err(|error| match count {
+        let unreadable = |error| match count {
             1 => Error::io(&shard, &error),
             _ => Error {
                 cause: format!("shard {} of {count} is missing or unreadable: {error}", index + 1),
                 ..Error::io(&shard, &error)
             },
-        })?;
-        let header = Header::read(&shard, &file)?;
+        };
+        files.push(Handle::open(&shard).map_err(unreadable)?);
+        let stream = BufReader::new(File::open(&shard).map_err(unreadable)?);
+        let header = Header::parse(stream).map_err(|cause| Error::new(&shard, cause))?;
         let number = |key| header.metadata.get(key).and_then(Value::as_u64);
         let (no, of) = (number("split.no").unwrap_or(0), number("split.count").unwrap_or(1).max(1));
         if (no, of) != (index as u64, count as u64) {
@@ -35,7 +50,6 @@ pub(crate) fn open(path: &Path) -> Result<(Header, Vec<(PathBuf, File)>), Error>
             joined.metadata = header.metadata;
         }
         joined.tensors.extend(header.tensors.into_iter().map(|tensor| crate::Tensor { shard: index, ..tensor }));
-        files.push((shard, file));
     }
     let found = joined.tensors.len() as u64;
     if let Some(stated) = joined.metadata.get("split.tensors.count").and_then(Value::as_u64)

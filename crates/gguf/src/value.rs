@@ -24,6 +24,29 @@ pub enum Value {
     U64(u64),
     I64(i64),
     F64(f64),
+    /// An array of numbers that is kept as it is stored, since the file's arrays hold more than 2^20 of them.
+    Packed(PackedArray),
+}
+
+/// The contents of a [`Value::Packed`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct PackedArray {
+    pub(crate) item_type: u32,
+    pub(crate) bytes: Box<[u8]>,
+}
+
+impl PackedArray {
+    /// The numbers, in order.
+    pub fn items(&self) -> impl ExactSizeIterator<Item = Value> {
+        let width = Value::number_width(self.item_type).expect("only numbers are packed");
+        self.bytes.chunks_exact(width).map(|bytes| Value::number(self.item_type, bytes))
+    }
+}
+
+impl Serialize for PackedArray {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.items())
+    }
 }
 
 /// Widening would turn the 1e-6 that the author wrote into 9.99999997e-7.
@@ -55,6 +78,37 @@ impl Value {
         }
     }
 
+    /// The stored size of a number or a flag, or `None` for any other type.
+    pub(crate) fn number_width(type_id: u32) -> Option<usize> {
+        match type_id {
+            0 | 1 | 7 => Some(1),
+            2 | 3 => Some(2),
+            4..=6 => Some(4),
+            10..=12 => Some(8),
+            _ => None,
+        }
+    }
+
+    /// The number or flag that `bytes` store, which are as many as [`number_width`](Self::number_width) says.
+    pub(crate) fn number(type_id: u32, bytes: &[u8]) -> Self {
+        let mut widened = [0; 8];
+        widened[..bytes.len()].copy_from_slice(bytes);
+        let bits = u64::from_le_bytes(widened);
+        match type_id {
+            0 => Self::U8(bits as u8),
+            1 => Self::I8(bits as i8),
+            2 => Self::U16(bits as u16),
+            3 => Self::I16(bits as i16),
+            4 => Self::U32(bits as u32),
+            5 => Self::I32(bits as i32),
+            6 => Self::F32(f32::from_bits(bits as u32)),
+            7 => Self::Bool(bits != 0),
+            10 => Self::U64(bits),
+            11 => Self::I64(bits as i64),
+            _ => Self::F64(f64::from_bits(bits)),
+        }
+    }
+
     pub(crate) fn type_id(&self) -> u32 {
         match self {
             Self::U8(_) => 0,
@@ -66,7 +120,7 @@ impl Value {
             Self::F32(_) => 6,
             Self::Bool(_) => 7,
             Self::String(_) => 8,
-            Self::Array(_) => 9,
+            Self::Array(_) | Self::Packed(_) => 9,
             Self::U64(_) => 10,
             Self::I64(_) => 11,
             Self::F64(_) => 12,

@@ -110,6 +110,11 @@ fn put_value(out: &mut Vec<u8>, value: &Value) -> Option<()> {
         Value::F64(v) => out.extend(v.to_le_bytes()),
         Value::Bool(v) => out.push(u8::from(*v)),
         Value::String(text) => put_string(out, text),
+        Value::Packed(array) => {
+            out.extend(array.item_type.to_le_bytes());
+            out.extend((array.items().len() as u64).to_le_bytes());
+            out.extend(&array.bytes);
+        }
         Value::Array(items) => {
             let item_type = items.first().unwrap_or(&Value::from("")).type_id();
             out.extend(item_type.to_le_bytes());

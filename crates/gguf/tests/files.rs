@@ -76,6 +76,16 @@ fn counts_past_the_limits_are_refused_at_once() {
     assert!(Header::parse(&file(&[("deep", deep)], &[])[..]).unwrap_err().contains("key \"deep\""));
 }
 
+#[test]
+fn a_huge_array_of_numbers_stays_packed_and_is_written_back() {
+    let count = (1 << 20) + 1;
+    let bytes = file(&[("many", Value::Array((0..count).map(|index| Value::I16(index as i16)).collect()))], &[]);
+    let many = Header::parse(&bytes[..]).unwrap().metadata.remove("many").unwrap();
+    let Value::Packed(packed) = &many else { panic!("it was unpacked") };
+    assert!(packed.items().eq((0..count).map(|index| Value::I16(index as i16))));
+    assert!(file(&[("many", many)], &[]) == bytes);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 1000, rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..ProptestConfig::default() })]
 

@@ -1,0 +1,8 @@
+#![doc = include_str!("../README.md")]
+
+mod flush;
+mod handle;
+mod pool;
+
+pub use flush::flush;
+pub use handle::Handle;
