@@ -105,6 +105,14 @@ pub enum Dtype {
 }
 
 impl Dtype {
+    /// The largest activation that a runtime can hold in this type, if that is less than it could in f32.
+    pub fn activation_limit(self) -> Option<f32> {
+        match self {
+            Self::Bf16 => None,
+            Self::F16 => Some(65_504.0),
+        }
+    }
+
     /// The bits of each value, rounded to nearest with ties to even.
     ///
     /// # Errors

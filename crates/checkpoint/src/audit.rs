@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use crate::files::{is_plain_name, is_weight_file, names_in, read_json};
+use crate::files::{is_litter, is_weight_file, names_in, paths_in, read_json, stays_inside};
 use crate::{Error, FileDigest, INDEX_FILE, Reader};
 
 /// The name of a folder's manifest: a JSON object whose `files` are the [`FileDigest`]s of all the other files.
@@ -22,7 +22,7 @@ pub fn listed_files(folder: &Path) -> Result<Vec<FileDigest>, Error> {
     }
     let path = folder.join(MANIFEST_FILE);
     let files = read_json::<Listing>(&path)?.files;
-    match files.iter().find(|file| !is_plain_name(&file.name)) {
+    match files.iter().find(|file| !stays_inside(&file.name)) {
         Some(file) => Err(Error::new(&path, format!("{:?} is not a file in this folder", file.name))),
         None => Ok(files),
     }
@@ -54,7 +54,8 @@ pub fn compare_files<E>(
     }
     let known: BTreeSet<&str> = listed.iter().map(|file| file.name.as_str()).chain([MANIFEST_FILE]).collect();
     let strays = found.keys().filter(|name| !known.contains(name.as_str()));
-    let strays = strays.filter(|name| !name.starts_with('.') && !name.starts_with("__pycache__"));
+    let is_hidden = |part: &str| part.starts_with('.') || part == "__pycache__" || is_litter(part);
+    let strays = strays.filter(|name| !name.split('/').any(is_hidden));
     problems.extend(strays.map(|name| format!("{name}: it is not in the manifest")));
     Ok(problems)
 }
@@ -64,9 +65,14 @@ pub fn compare_files<E>(
 /// # Errors
 /// If the folder or one of the files cannot be read.
 pub fn check_files(folder: &Path, listed: &[FileDigest]) -> Result<Vec<String>, Error> {
-    let size =
-        |name: std::ffi::OsString| Some((name.to_string_lossy().into(), folder.join(name).metadata().ok()?.len()));
-    compare_files(listed, &names_in(folder)?.into_iter().filter_map(size).collect(), |names| {
+    let holds_listed = |within: &Path| listed.iter().any(|file| Path::new(&file.name).starts_with(within));
+    let mut sizes = BTreeMap::new();
+    for path in paths_in(folder, &holds_listed)? {
+        if let Ok(found) = folder.join(&path).metadata() {
+            sizes.insert(path.to_string_lossy().into_owned(), found.len());
+        }
+    }
+    compare_files(listed, &sizes, |names| {
         let digests = FileDigest::of_all(&names.iter().map(|name| folder.join(name)).collect::<Vec<_>>())?;
         Ok(digests.into_iter().map(|digest| digest.sha256).collect())
     })

@@ -1,6 +1,5 @@
 use std::fs::File;
 use std::io::Read;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use rayon::prelude::*;
@@ -12,7 +11,7 @@ use crate::{At, Error};
 /// A file's identity, without its folder.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FileDigest {
-    /// The file's name.
+    /// The file's name. In a manifest, its path within the build.
     pub name: String,
     /// Its size.
     pub bytes: u64,
@@ -30,13 +29,17 @@ pub fn sha256(bytes: &[u8]) -> String {
 }
 
 impl FileDigest {
+    pub(crate) fn new(path: &Path, bytes: u64, sha256: String) -> Self {
+        Self { name: path.file_name().unwrap_or_default().to_string_lossy().into(), bytes, sha256 }
+    }
+
     /// Hashes a file.
     ///
     /// # Errors
     /// If it cannot be read.
     pub fn of(path: &Path) -> Result<Self, Error> {
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        File::open(path).and_then(|file| Self::of_stream(&name, file)).at(path)
+        let Self { bytes, sha256, .. } = File::open(path).and_then(|file| Self::of_stream("", file)).at(path)?;
+        Ok(Self::new(path, bytes, sha256))
     }
 
     /// Hashes files side by side.
@@ -59,21 +62,4 @@ impl FileDigest {
         }
         Ok(Self { name: name.to_owned(), bytes, sha256: hex(hasher) })
     }
-}
-
-/// A text that changes whenever one of these files is written to or replaced, at the cost of no read.
-///
-/// # Errors
-/// If one is missing.
-pub fn stamp(paths: &[impl AsRef<Path>]) -> Result<String, Error> {
-    let stamp = |path: &Path| {
-        let file = path.metadata().at(path)?;
-        if !file.is_file() {
-            // A pipe's times say nothing about what comes out of it.
-            return Ok(String::new());
-        }
-        // Unlike the time of modification, the time of change cannot be set back.
-        Ok(format!("{} {} {}.{}\n", file.len(), file.mtime(), file.ctime(), file.ctime_nsec()))
-    };
-    paths.iter().map(|path| stamp(path.as_ref())).collect()
 }

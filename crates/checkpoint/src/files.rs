@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 
@@ -81,9 +81,22 @@ pub fn check_replaceable(path: &Path, kind: &str, is_of_kind: impl FnOnce() -> b
 pub fn write_atomically(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Error> {
     let file = temporary_beside(path)?;
     let mut out = BufWriter::new(file.as_file());
-    write(&mut out).and_then(|()| out.flush()).and_then(|()| file.as_file().sync_all()).at(path)?;
+    write(&mut out).and_then(|()| out.flush()).and_then(|()| quantloom_files::flush(file.as_file())).at(path)?;
     drop(out);
-    file.persist(path).map(drop).at(path)
+    file.persist(path).map(drop).map_err(|failure| Error::io(path, &failure.error))
+}
+
+/// Checks that the file system of `folder` has `bytes` free. The error is about `purpose`.
+///
+/// # Errors
+/// With the amounts needed and free, and [`io::ErrorKind::StorageFull`].
+pub fn check_space(folder: &Path, bytes: u64, purpose: &Path) -> Result<(), Error> {
+    let free = fs4::available_space(folder).at(folder)?;
+    if bytes <= free {
+        return Ok(());
+    }
+    let cause = format!("not enough disk space: {bytes} bytes are needed, {free} are free");
+    Err(Error { io_kind: Some(io::ErrorKind::StorageFull), ..Error::new(purpose, cause) })
 }
 
 /// The files that loaders read beside the weights.
@@ -105,17 +118,43 @@ pub const SIDE_FILES: [&str; 13] = [
 
 /// Whether a file of this name is part of the model in its folder.
 pub fn is_model_file(name: &str) -> bool {
-    SIDE_FILES.contains(&name) || name == crate::audit::MANIFEST_FILE || is_weight_file(name)
+    let is_template = name.starts_with("additional_chat_templates/") && name.ends_with(".jinja");
+    SIDE_FILES.contains(&name) || is_template || name == crate::audit::MANIFEST_FILE || is_weight_file(name)
 }
 
 /// mlx-lm loads every file that matches this, whatever the index says.
 pub(crate) fn is_weight_file(name: &str) -> bool {
-    name.starts_with("model") && name.ends_with(".safetensors")
+    name.starts_with("model") && name.ends_with(".safetensors") && !name.contains('/')
 }
 
 /// Whether `name` can only mean a file directly inside a folder.
 pub(crate) fn is_plain_name(name: &str) -> bool {
     Path::new(name).file_name() == Some(name.as_ref())
+}
+
+/// Whether `name` can only mean a file inside a folder, at any depth.
+pub(crate) fn stays_inside(name: &str) -> bool {
+    name.split('/').all(is_plain_name)
+}
+
+/// Whether Finder or another file manager leaves a file of this name in any folder that it shows.
+pub(crate) fn is_litter(name: &str) -> bool {
+    name.starts_with("._") || [".DS_Store", ".localized", "Icon\r", "Thumbs.db"].contains(&name)
+}
+
+/// The paths of what is in a folder, from there and sorted. A subfolder that `enter` accepts stands for its contents.
+pub(crate) fn paths_in(folder: &Path, enter: &dyn Fn(&Path) -> bool) -> Result<Vec<PathBuf>, Error> {
+    let mut paths = Vec::new();
+    let mut waiting = vec![PathBuf::new()];
+    while let Some(within) = waiting.pop() {
+        for name in names_in(&folder.join(&within))? {
+            let path = within.join(name);
+            let is_folder = folder.join(&path).symlink_metadata().is_ok_and(|found| found.is_dir());
+            if is_folder && enter(&path) { waiting.push(path) } else { paths.push(path) }
+        }
+    }
+    paths.sort();
+    Ok(paths)
 }
 
 /// The names in a folder, sorted.

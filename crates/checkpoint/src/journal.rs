@@ -2,24 +2,25 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::BufReader;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::files::{names_in, write_atomically};
-use crate::{At, Error};
+use crate::files::names_in;
+use crate::watch::Known;
+use crate::{At, Error, Watch, record};
 
 const RECORDS: &str = "journal";
-const FINGERPRINT: &str = "fingerprint";
+/// What was known of the inputs at the last save. It is no record of work, and alone keeps no folder alive.
+const INPUTS: &str = "inputs";
 const EXTENSION: &str = "record";
 
 /// The sole claim on one output, and the records of the work done toward it so far.
 ///
-/// Dropping it removes the folder, unless that holds a record.
+/// Every record has a checksum, and a damaged one counts as missing. Dropping the journal removes the folder, unless that holds a record.
 ///
 /// ```
 /// use quantloom_checkpoint::{Journal, Resumption};
@@ -44,6 +45,8 @@ pub struct Journal {
     pub(crate) resumption: Option<Resumption>,
     /// Whether the folder holds something of the user's.
     pub(crate) precious: bool,
+    fingerprint: String,
+    inputs: Option<Arc<Watch>>,
     interval: Duration,
     last_save: Mutex<Instant>,
     _lock: File,
@@ -56,7 +59,7 @@ pub enum Resumption {
     Fresh,
     /// They belong to the same job, and can be loaded.
     Resumed,
-    /// They belonged to other inputs, and are gone.
+    /// They belonged to other inputs or were damaged, and are gone.
     Discarded,
 }
 
@@ -76,28 +79,52 @@ impl Journal {
         if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
             return Err(Error::new(target, "another run is writing this output"));
         }
-        let (interval, last_save) = (Duration::MAX, Instant::now().into());
-        Ok(Self { target: resolved, folder, resumption: None, precious: false, interval, last_save, _lock: lock })
+        Ok(Self {
+            target: resolved,
+            folder,
+            resumption: None,
+            precious: false,
+            fingerprint: String::new(),
+            inputs: None,
+            interval: Duration::MAX,
+            last_save: Instant::now().into(),
+            _lock: lock,
+        })
     }
 
-    /// Keeps the records if they were made under the same `fingerprint`, which must cover everything that shapes the
-    /// result. From now on a save [is due](Self::is_due) every `interval`.
+    /// Ties the records to the content of these files. Call it before [`resume`](Self::resume). No work is saved once
+    /// one of them has changed.
+    pub fn watch(&mut self, inputs: Arc<Watch>) {
+        self.inputs = Some(inputs);
+    }
+
+    /// Keeps the records if they were made from the same watched files and under the same `fingerprint`, which must
+    /// cover everything else that shapes the result. From now on a save [is due](Self::is_due) every `interval`.
     ///
     /// # Errors
     /// If the file system fails.
     pub fn resume(&mut self, fingerprint: &str, interval: Duration) -> Result<Resumption, Error> {
-        let path = self.path(FINGERPRINT);
+        fingerprint.clone_into(&mut self.fingerprint);
+        self.interval = interval;
         let resumption = match self.has_records() {
-            true if fs::read(&path).is_ok_and(|found| found == fingerprint.as_bytes()) => Resumption::Resumed,
+            true if self.has_same_inputs()? => Resumption::Resumed,
             true => Resumption::Discarded,
             false => Resumption::Fresh,
         };
         if resumption != Resumption::Resumed {
             self.reset()?;
-            fs::write(&path, fingerprint).at(&path)?;
         }
-        (self.resumption, self.interval) = (Some(resumption), interval);
+        self.resumption = Some(resumption);
         Ok(resumption)
+    }
+
+    fn has_same_inputs(&self) -> Result<bool, Error> {
+        let earlier: Option<Vec<Known>> = record::read(&self.path(INPUTS), &self.fingerprint);
+        match (earlier, &self.inputs) {
+            (None, _) => Ok(false),
+            (Some(earlier), None) => Ok(earlier.is_empty()),
+            (Some(earlier), Some(inputs)) => inputs.adopt(&earlier),
+        }
     }
 
     /// A folder on the output's file system for nameless scratch files.
@@ -124,27 +151,22 @@ impl Journal {
     /// Replaces the record `name` in one step. Files that it refers to must be on disk before.
     ///
     /// # Errors
-    /// If the file system fails. The earlier record then stands.
+    /// If a watched file has changed, or the file system fails. The earlier record then stands.
     pub fn save(&self, name: &str, record: &impl Serialize) -> Result<(), Error> {
-        write_atomically(&self.path(name).with_extension(EXTENSION), |out| {
-            ciborium::into_writer(record, out).map_err(|error| match error {
-                ciborium::ser::Error::Io(error) => error,
-                other => std::io::Error::other(other.to_string()),
-            })
-        })?;
+        self.inputs.as_deref().map(Watch::check).transpose()?;
+        let known = self.inputs.as_deref().map(Watch::known).unwrap_or_default();
+        record::write(&self.path(INPUTS), &self.fingerprint, &known)?;
+        record::write(&self.path(name).with_extension(EXTENSION), &self.fingerprint, record)?;
         *self.last_save.lock().expect("nothing panics under this lock") = Instant::now();
         Ok(())
     }
 
-    /// The record `name`, if there is one.
+    /// The record `name`, if there is one, it is intact and it is a `T`.
     ///
     /// # Errors
-    /// If it cannot be read as a `T`.
+    /// None at present: what cannot be read is work to do again.
     pub fn load<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Error> {
-        let path = self.path(name).with_extension(EXTENSION);
-        let damaged = |error| format!("{error}; remove {} to start again", self.folder.display());
-        let read = || ciborium::from_reader(BufReader::new(File::open(&path).at(&path)?)).map_err(damaged).at(&path);
-        path.exists().then(read).transpose()
+        Ok(record::read(&self.path(name).with_extension(EXTENSION), &self.fingerprint))
     }
 
     pub(crate) fn reset(&self) -> Result<(), Error> {
@@ -157,8 +179,8 @@ impl Journal {
     /// # Errors
     /// If the file system fails.
     pub fn clear(&self) -> Result<(), Error> {
-        // Without the fingerprint, what a kill leaves of the rest is never resumed.
-        _ = fs::remove_file(self.path(FINGERPRINT));
+        // Without this file, what a kill leaves of the rest is never resumed.
+        _ = fs::remove_file(self.path(INPUTS));
         let records = self.folder.join(RECORDS);
         if records.exists() { fs::remove_dir_all(&records).at(&records) } else { Ok(()) }
     }

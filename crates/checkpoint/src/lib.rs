@@ -7,15 +7,18 @@ mod folder;
 mod fp8;
 mod journal;
 mod layout;
+mod occupant;
 mod packed;
 mod reader;
+mod record;
 mod shards;
 mod staging;
+mod watch;
 
 use std::any::Any;
 use std::path::{Path, PathBuf};
 
-pub use digest::{FileDigest, sha256, stamp};
+pub use digest::{FileDigest, sha256};
 pub use fp8::BlockScales;
 pub use journal::{Journal, Resumption};
 pub use layout::{INDEX_FILE, Layout, Spec};
@@ -23,6 +26,7 @@ pub use reader::{Entry, Reader};
 pub use safetensors::Dtype;
 pub use shards::Shards;
 pub use staging::Staging;
+pub use watch::{Watch, stamp};
 
 /// Why a file or folder could not be read or written.
 #[derive(Debug, thiserror::Error)]

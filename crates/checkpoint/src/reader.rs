@@ -1,11 +1,11 @@
 use std::collections::{BTreeMap, HashMap};
-use std::fs::File;
-use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::Arc;
 
 use bytemuck::Pod;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
+use quantloom_files::Handle;
 use safetensors::tensor::Metadata;
 
 use crate::{At, Dtype, Error, fp8};
@@ -28,9 +28,9 @@ pub struct Entry {
 }
 
 /// Open safetensors files. Every tensor is known to lie inside its file and to be stored once.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Reader {
-    pub(crate) files: Vec<(PathBuf, File)>,
+    pub(crate) files: Vec<Arc<Handle>>,
     pub(crate) entries: BTreeMap<String, Entry>,
     metadata: HashMap<String, String>,
 }
@@ -38,15 +38,16 @@ pub struct Reader {
 impl Reader {
     /// Opens one more file.
     pub(crate) fn add(&mut self, path: &Path) -> Result<(), Error> {
-        let file = File::open(path).map_err(|error| format!("the shard is missing or unreadable: {error}")).at(path)?;
-        let length = file.metadata().at(path)?.len();
+        let file =
+            Handle::open(path).map_err(|error| format!("the shard is missing or unreadable: {error}")).at(path)?;
+        let length = file.bytes();
         let mut prefix = [0; 8];
-        let header_bytes = file.read_exact_at(&mut prefix, 0).map_or(length, |()| u64::from_le_bytes(prefix));
+        let header_bytes = file.read_at(&mut prefix, 0).map_or(length, |()| u64::from_le_bytes(prefix));
         if header_bytes > MAX_HEADER_BYTES || header_bytes + 8 > length {
             return Err(Error::new(path, "the file is truncated, is not safetensors, or has a header over 100 MiB"));
         }
         let mut header = vec![0; header_bytes as usize];
-        file.read_exact_at(&mut header, 8).at(path)?;
+        file.read_at(&mut header, 8).at(path)?;
         let header: Metadata =
             serde_json::from_slice(&header).map_err(|error| format!("bad header: {error}")).at(path)?;
         let expected = (8 + header_bytes).saturating_add(header.data_len() as u64);
@@ -64,12 +65,12 @@ impl Reader {
             if let Some(earlier) = self.entries.insert(name.clone(), entry) {
                 return Err(Error::new(
                     path,
-                    format!("tensor {name:?} is also in {}", self.files[earlier.file].0.display()),
+                    format!("tensor {name:?} is also in {}", self.files[earlier.file].path().display()),
                 ));
             }
         }
         self.metadata.extend(header.metadata().clone().unwrap_or_default());
-        self.files.push((path.to_owned(), file));
+        self.files.push(Arc::new(file));
         Ok(())
     }
 
@@ -85,12 +86,12 @@ impl Reader {
 
     /// The path of each file.
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
-        self.files.iter().map(|(path, _)| path.as_path())
+        self.files.iter().map(|file| file.path())
     }
 
     /// The file that holds a tensor, or the first file.
     pub fn path_of(&self, name: &str) -> &Path {
-        &self.files[self.entries.get(name).map_or(0, |entry| entry.file)].0
+        self.files[self.entries.get(name).map_or(0, |entry| entry.file)].path()
     }
 
     /// An error about a tensor that names its file too.
@@ -98,12 +99,37 @@ impl Reader {
         Error::new(self.path_of(name), format!("tensor {name:?} {cause}"))
     }
 
+    /// The system's refusal to have a tensor read or written.
+    pub(crate) fn failure(&self, name: &str, verb: &str, error: &std::io::Error) -> Error {
+        Error { io_kind: Some(error.kind()), ..self.error(name, format!("cannot be {verb}: {error}")) }
+    }
+
+    /// Hands a tensor's stored bytes to `take`, in pieces, each with the index of its first element.
+    pub(crate) fn read_pieces(
+        &self,
+        name: &str,
+        mut take: impl FnMut(usize, &[u8]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        // A whole number of elements of any width.
+        const PIECE_BYTES: usize = 3 << 18;
+        let entry = self.entry(name)?;
+        let bytes = entry.bytes as usize;
+        let mut buffer = vec![0u8; PIECE_BYTES.min(bytes)];
+        for first in (0..bytes).step_by(PIECE_BYTES) {
+            let start = first * 8 / entry.dtype.bitsize();
+            let piece = &mut buffer[..PIECE_BYTES.min(bytes - first)];
+            self.read(name, start, piece)?;
+            take(start, piece)?;
+        }
+        Ok(())
+    }
+
     pub(crate) fn entry(&self, name: &str) -> Result<&Entry, Error> {
         self.entries.get(name).ok_or_else(|| self.error(name, "is missing"))
     }
 
     /// The file and offset of `count` values of `T` from element `start` on.
-    pub(crate) fn locate<T>(&self, name: &str, start: usize, count: usize) -> Result<(&File, u64), Error> {
+    pub(crate) fn locate<T>(&self, name: &str, start: usize, count: usize) -> Result<(&Handle, u64), Error> {
         let (entry, size) = (self.entry(name)?, size_of::<T>());
         if size > 1 && 8 * size != entry.dtype.bitsize() {
             return Err(self.error(name, format!("has type {}, not {}", entry.dtype, std::any::type_name::<T>())));
@@ -113,7 +139,7 @@ impl Reader {
             let cause = format!("has shape {:?}, so no {count} values from element {start} on", entry.shape);
             return Err(self.error(name, cause));
         }
-        Ok((&self.files[entry.file].1, entry.offset + first))
+        Ok((&self.files[entry.file], entry.offset + first))
     }
 
     /// Fills `out` with the stored values from element `start` on, undecoded. `T` is `u8` or as wide as an element.
@@ -122,8 +148,7 @@ impl Reader {
     /// If there is no such tensor or range, `T` has another width, or the read fails.
     pub fn read<T: Pod>(&self, name: &str, start: usize, out: &mut [T]) -> Result<(), Error> {
         let (file, offset) = self.locate::<T>(name, start, out.len())?;
-        file.read_exact_at(bytemuck::cast_slice_mut(out), offset)
-            .map_err(|error| self.error(name, format!("cannot be read: {error}")))
+        file.read_at(bytemuck::cast_slice_mut(out), offset).map_err(|error| self.failure(name, "read", &error))
     }
 
     /// Decodes values of F32, F16, BF16 or 8-bit floats from element `start` on. For the last, see

@@ -1,12 +1,16 @@
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
+use std::collections::{BTreeMap, HashMap};
+use std::fs;
+use std::hash::Hasher;
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use bytemuck::Pod;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
+use quantloom_files::Handle;
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+use twox_hash::XxHash3_64;
 
 use crate::{At, Dtype, Entry, Error, INDEX_FILE, Layout, Reader};
 
@@ -14,9 +18,26 @@ use crate::{At, Dtype, Entry, Error, INDEX_FILE, Layout, Reader};
 #[derive(Debug)]
 pub struct Shards {
     pub(crate) files: Reader,
-    written: HashMap<String, Mutex<Stretches>>,
-    /// The tensors that an earlier run completed.
-    kept: BTreeSet<String>,
+    filled: HashMap<String, Mutex<Filled>>,
+    /// Of the headers, so that a save is never taken for another layout's.
+    layout_checksum: u64,
+    /// How many tensors were saved, and then found to be damaged.
+    damaged: usize,
+}
+
+/// How much of one tensor is written.
+#[derive(Debug, Default)]
+struct Filled {
+    stretches: Stretches,
+    /// Known once the tensor is complete and has been saved.
+    checksum: Option<u64>,
+}
+
+/// What a save keeps: the checksum of each complete tensor.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Saved {
+    layout_checksum: u64,
+    checksums: BTreeMap<String, u64>,
 }
 
 /// The end of each stretch of bytes that was written, by its start. No two touch.
@@ -44,19 +65,15 @@ impl Shards {
         path.extension().is_some_and(|extension| extension == UNFINISHED)
     }
 
-    /// Creates the files and their index, or with the names that are `kept`, opens them again.
-    pub(crate) fn open(folder: &Path, layout: &Layout, kept: Option<BTreeSet<String>>) -> Result<Self, Error> {
+    /// Makes the files and their index. Files that are there keep their contents, which count as unwritten.
+    pub(crate) fn open(folder: &Path, layout: &Layout) -> Result<Self, Error> {
         let mut files = Reader::default();
+        let mut headers = XxHash3_64::new();
         for (number, shard) in layout.shards.iter().enumerate() {
             let path = folder.join(format!("{}.{UNFINISHED}", shard.file));
-            let file = File::options()
-                .read(true)
-                .write(true)
-                .create(kept.is_none())
-                .truncate(kept.is_none())
-                .open(&path)
-                .at(&path)?;
-            file.write_all_at(&shard.header, 0).and_then(|()| file.set_len(shard.file_bytes())).at(&path)?;
+            let file = Handle::create(&path, shard.file_bytes()).at(&path)?;
+            file.write_at(&shard.header, 0).at(&path)?;
+            headers.write(&shard.header);
             let mut offset = shard.header.len() as u64;
             for spec in &shard.tensors {
                 let entry =
@@ -66,15 +83,49 @@ impl Shards {
                 }
                 offset += spec.bytes();
             }
-            files.files.push((path, file));
+            files.files.push(Arc::new(file));
         }
-        let written = files.entries.keys().map(|name| (name.clone(), Mutex::default())).collect();
-        fs::write(folder.join(INDEX_FILE), format!("{:#}\n", layout.index())).at(&folder.join(INDEX_FILE))?;
-        Ok(Self { files, written, kept: kept.unwrap_or_default() })
+        let index = folder.join(INDEX_FILE);
+        fs::write(&index, format!("{:#}\n", layout.index())).at(&index)?;
+        let filled = files.entries.keys().map(|name| (name.clone(), Mutex::default())).collect();
+        Ok(Self { files, filled, layout_checksum: headers.finish(), damaged: 0 })
     }
 
-    fn written(&self, name: &str) -> MutexGuard<'_, Stretches> {
-        self.written[name].lock().expect("nothing panics under this lock")
+    /// Counts as written each saved tensor that is still intact. Returns false if the save is of another layout.
+    pub(crate) fn restore(&mut self, saved: &Saved) -> Result<bool, Error> {
+        if saved.layout_checksum != self.layout_checksum {
+            return Ok(false);
+        }
+        let restore = |(name, &checksum): (&String, &u64)| {
+            if self.checksum(name)? != checksum {
+                return Ok(1);
+            }
+            let entry = &self.files.entries[name];
+            let mut filled = self.filled(name);
+            filled.stretches.add(entry.offset, entry.offset + entry.bytes);
+            filled.checksum = Some(checksum);
+            Ok(0)
+        };
+        self.damaged = saved.checksums.par_iter().map(restore).sum::<Result<usize, Error>>()?;
+        Ok(true)
+    }
+
+    /// How many tensors an earlier run saved that have been damaged since, and must be written again.
+    pub fn damaged(&self) -> usize {
+        self.damaged
+    }
+
+    fn filled(&self, name: &str) -> MutexGuard<'_, Filled> {
+        self.filled[name].lock().expect("nothing panics under this lock")
+    }
+
+    fn checksum(&self, name: &str) -> Result<u64, Error> {
+        let mut hasher = XxHash3_64::new();
+        self.files.read_pieces(name, |_, piece| {
+            hasher.write(piece);
+            Ok(())
+        })?;
+        Ok(hasher.finish())
     }
 
     /// Writes `values` into a tensor from element `start` on, as they are. `T` is `u8` or as wide as an element.
@@ -83,9 +134,11 @@ impl Shards {
     /// If there is no such tensor or range, `T` has another width, or the write fails.
     pub fn write<T: Pod>(&self, name: &str, start: usize, values: &[T]) -> Result<(), Error> {
         let (file, offset) = self.files.locate::<T>(name, start, values.len())?;
-        let result = file.write_all_at(bytemuck::cast_slice(values), offset);
-        result.map_err(|error| self.files.error(name, format!("cannot be written: {error}")))?;
-        self.written(name).add(offset, offset + size_of_val(values) as u64);
+        file.write_at(bytemuck::cast_slice(values), offset)
+            .map_err(|error| self.files.failure(name, "written", &error))?;
+        let mut filled = self.filled(name);
+        filled.stretches.add(offset, offset + size_of_val(values) as u64);
+        filled.checksum = None;
         Ok(())
     }
 
@@ -118,47 +171,50 @@ impl Shards {
     /// # Errors
     /// As [`write`](Self::write) and [`Reader::read`].
     pub fn copy(&self, name: &str, source: &Reader) -> Result<(), Error> {
-        const PIECE: usize = 3 << 20;
-        let entry = source.entry(name)?;
-        let mut buffer = vec![0u8; PIECE.min(entry.bytes as usize)];
-        for first in (0..entry.bytes as usize).step_by(PIECE) {
-            let (start, piece) =
-                (first * 8 / entry.dtype.bitsize(), &mut buffer[..PIECE.min(entry.bytes as usize - first)]);
-            source.read(name, start, piece)?;
-            self.write(name, start, piece)?;
-        }
-        Ok(())
+        source.read_pieces(name, |start, piece| self.write(name, start, piece))
     }
 
-    /// A reader of what has been, and will be, written. The rest reads as zeros.
+    /// A reader of what has been, and will be, written.
     ///
     /// # Errors
-    /// If no more files can be opened.
+    /// None at present.
     pub fn reader(&self) -> Result<Reader, Error> {
-        let mut reader = Reader::default();
-        reader.entries.clone_from(&self.files.entries);
-        for (path, file) in &self.files.files {
-            reader.files.push((path.clone(), file.try_clone().at(path)?));
+        Ok(self.files.clone())
+    }
+
+    /// Whether every byte of a tensor is written, by this run or intact from an earlier one.
+    pub fn is_complete(&self, name: &str) -> bool {
+        self.files.entries.get(name).is_some_and(|entry| self.filled(name).stretches.bytes() == entry.bytes)
+    }
+
+    /// Puts what is written on disk. That mostly waits, so it can go on beside other work and spare a commit the time.
+    ///
+    /// # Errors
+    /// If the file system fails.
+    pub fn flush(&self) -> Result<(), Error> {
+        self.files.files.iter().try_for_each(|file| file.flush().at(file.path()))
+    }
+
+    /// The checksums of the complete tensors, once those are on disk.
+    pub(crate) fn save(&self) -> Result<Saved, Error> {
+        let mut checksums = BTreeMap::new();
+        for name in self.files.entries.keys().filter(|name| self.is_complete(name)) {
+            let mut filled = self.filled(name);
+            let checksum = match filled.checksum {
+                Some(known) => known,
+                None => *filled.checksum.insert(self.checksum(name)?),
+            };
+            checksums.insert(name.clone(), checksum);
         }
-        Ok(reader)
-    }
-
-    fn is_complete(&self, name: &str) -> bool {
-        self.kept.contains(name) || self.written(name).bytes() == self.files.entries[name].bytes
-    }
-
-    /// Returns the complete tensors, once they are on disk.
-    pub(crate) fn sync(&self) -> Result<Vec<&String>, Error> {
-        let complete = self.files.entries.keys().filter(|name| self.is_complete(name)).collect();
-        self.files.files.iter().try_for_each(|(path, file)| file.sync_all().at(path))?;
-        Ok(complete)
+        self.flush()?;
+        Ok(Saved { layout_checksum: self.layout_checksum, checksums })
     }
 
     pub(crate) fn check_complete(&self) -> Result<(), Error> {
         let Some((name, entry)) = self.files.entries.iter().find(|(name, _)| !self.is_complete(name)) else {
             return Ok(());
         };
-        let written = self.written(name).bytes();
+        let written = self.filled(name).stretches.bytes();
         Err(self.files.error(name, format!("had {written} of its {} bytes written", entry.bytes)))
     }
 

@@ -2,107 +2,141 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::audit::listed_files;
-use crate::files::{is_model_file, is_weight_file, names_in};
-use crate::{At, Error, FileDigest, Journal, Layout, Resumption, Shards};
+use crate::files::{check_space, is_litter, is_model_file, is_weight_file, names_in, paths_in, stays_inside};
+use crate::occupant::Occupant;
+use crate::shards::Saved;
+use crate::{At, Error, FileDigest, Journal, Layout, Resumption, Shards, Watch};
 
 /// Room for the tokenizer and the other small files.
 const SIDE_FILE_BYTES: u64 = 32 << 20;
 const BUILD: &str = "build";
 const SHARDS_RECORD: &str = "shards";
-/// Holds the model being replaced, from the exchange until the user's other files are out of it.
+/// Holds the model being replaced, from the exchange until it is deleted.
 const REPLACED: &str = "replaced";
+const DISCARDED: &str = "discarded";
 
 /// A model folder under construction. Dropping it uncommitted removes every trace, unless progress was saved.
 #[derive(Debug)]
 pub struct Staging {
     journal: Journal,
     replace: bool,
+    /// The model that was in the target when it was claimed.
+    occupant: Option<Occupant>,
 }
 
 impl Staging {
     /// Claims `target`, which must be absent or an empty folder unless `replace` is set. Messages call that `--force`.
     ///
-    /// Replacing removes only what [`is_model_file`] names, what the old manifest lists and nobody changed, and what
-    /// the new build holds under the same name.
+    /// Replacing deletes only files that the old manifest lists, and of those, one that no loader reads only if nobody
+    /// has edited it. A folder without a manifest loses the shards in its index and what else [`is_model_file`] names.
     ///
     /// # Errors
     /// If another run has claimed `target`, or it exists and may not be replaced: `replace` is not set, it is not a
-    /// model folder, or it holds the working directory or one of `protected`.
+    /// model folder, it holds the working directory or one of `protected`, or it holds a file of the user's that a
+    /// loader would take for a part of the new model.
     pub fn begin(target: &Path, replace: bool, protected: &[&Path]) -> Result<Self, Error> {
-        let staging = Self::claim(target, replace)?;
-        let cwd = std::env::current_dir().unwrap_or_default();
-        for path in protected.iter().copied().chain([cwd.as_path()]).filter(|_| staging.journal.target.exists()) {
-            let folder = path.parent().and_then(|parent| parent.canonicalize().ok());
-            if path.canonicalize().ok().into_iter().chain(folder).any(|real| real.starts_with(&staging.journal.target))
-            {
-                return Err(Error::new(
-                    target,
-                    format!("the output would replace {}, which is in use", path.display()),
-                ));
-            }
+        let mut staging = Self::claim(target, replace)?;
+        let working_directory = std::env::current_dir().unwrap_or_default();
+        let mut in_use = protected.iter().copied().chain([working_directory.as_path()]);
+        if let Some(path) = in_use.find(|path| staging.would_replace(path)) {
+            return Err(Error::new(target, format!("the output would replace {}, which is in use", path.display())));
         }
-        staging.is_occupied()?;
+        staging.occupant = staging.find_occupant()?;
+        if let Some(occupant) = &staging.occupant {
+            occupant.check_none_would_mix_in(is_model_file)?;
+        }
         Ok(staging)
     }
 
     /// Claims the model in `target` to give it new weights. Its other files stay, unless they are written anew.
     ///
     /// # Errors
-    /// If another run has claimed `target`, or it is not a model folder.
+    /// If another run has claimed `target`, it is not a model folder, or it holds weights that are not the model's and
+    /// that a loader would read.
     pub fn in_place(target: &Path) -> Result<Self, Error> {
+        let mut staging = Self::claim_model(target)?;
+        let occupant = Occupant::of(staging.target())?;
+        occupant.check_none_would_mix_in(is_weight_file)?;
+        for name in occupant.side_files()? {
+            let contents = fs::read(staging.target().join(&name)).at(&target.join(&name))?;
+            staging.write(&name, &contents)?;
+        }
+        staging.occupant = Some(occupant);
+        Ok(staging)
+    }
+
+    /// Keeps other runs from the model in `target` for as long as the result lives.
+    ///
+    /// # Errors
+    /// If another run has claimed `target`, or it is not a model folder.
+    pub fn claim_model(target: &Path) -> Result<Self, Error> {
         std::path::absolute(target).and_then(|path| path.with_file_name("").metadata()).at(target)?;
         let staging = Self::claim(target, true)?;
-        if !staging.is_occupied().unwrap_or(false) {
-            return Err(Error::new(target, "this is not a model folder"));
-        }
-        let belongs = belongs_to_model(target);
-        for name in names_in(&staging.journal.target)?.iter().filter_map(|name| name.to_str()) {
-            if belongs(name) && !is_weight_file(name) {
-                staging.write(name, &fs::read(staging.journal.target.join(name)).at(&target.join(name))?)?;
-            }
-        }
+        is_model_folder(staging.target()).ok_or_else(|| Error::new(target, "this is not a model folder"))?;
         Ok(staging)
     }
 
     fn claim(target: &Path, replace: bool) -> Result<Self, Error> {
-        let staging = Self { journal: Journal::claim(target)?, replace };
+        let staging = Self { journal: Journal::claim(target)?, replace, occupant: None };
         staging.settle_replaced()?;
         fs::create_dir_all(staging.build()).at(target)?;
         staging.remove_built(|name| !Shards::is_unfinished(name))?;
         Ok(staging)
     }
 
+    fn target(&self) -> &Path {
+        &self.journal.target
+    }
+
     fn build(&self) -> PathBuf {
         self.journal.folder.join(BUILD)
     }
 
-    fn remove_built(&self, unwanted: impl Fn(&Path) -> bool) -> Result<(), Error> {
-        let paths = names_in(&self.build())?.into_iter().map(|name| self.build().join(name));
-        paths.filter(|path| unwanted(path)).try_for_each(|path| fs::remove_file(&path).at(&path))
+    /// Whether the target holds `path`, or the file that it links to.
+    fn would_replace(&self, path: &Path) -> bool {
+        let places = [Some(path), path.parent()].into_iter().flatten();
+        places.filter_map(|place| place.canonicalize().ok()).any(|real| real.starts_with(self.target()))
     }
 
-    /// Whether a model that may be replaced is in the way.
-    fn is_occupied(&self) -> Result<bool, Error> {
-        let names = if self.journal.target.is_dir() { names_in(&self.journal.target)? } else { Vec::new() };
-        if self.journal.target.symlink_metadata().is_err() || (self.journal.target.is_dir() && names.is_empty()) {
-            return Ok(false);
-        }
-        let is_model = self.journal.target.join("config.json").is_file()
-            && names.iter().any(|name| name.to_str().is_some_and(is_weight_file));
-        match (is_model, self.replace) {
-            (true, true) => Ok(true),
-            (true, false) => Err(Error::new(&self.journal.target, "the output already exists; --force replaces it")),
-            (false, _) => {
-                Err(Error::new(&self.journal.target, "it exists and is not a model folder, so it is never replaced"))
+    fn remove_built(&self, unwanted: impl Fn(&Path) -> bool) -> Result<(), Error> {
+        let paths = names_in(&self.build())?.into_iter().map(|name| self.build().join(name));
+        for path in paths.filter(|path| unwanted(path)) {
+            match path.symlink_metadata() {
+                Ok(found) if found.is_dir() => fs::remove_dir_all(&path).at(&path)?,
+                Ok(_) => fs::remove_file(&path).at(&path)?,
+                // On a share, a `._` file goes with the file that it describes.
+                Err(_) => {}
             }
         }
+        Ok(())
+    }
+
+    /// The model that is in the way and may be replaced, if any is.
+    fn find_occupant(&self) -> Result<Option<Occupant>, Error> {
+        let target = self.target();
+        if target.symlink_metadata().is_err() {
+            return Ok(None);
+        }
+        if target.is_dir() && names_in(target)?.iter().all(|name| name.to_str().is_some_and(is_litter)) {
+            return Ok(None);
+        }
+        match (is_model_folder(target), self.replace) {
+            (true, true) => Occupant::of(target).map(Some),
+            (true, false) => Err(Error::new(target, "the output already exists; --force replaces it")),
+            (false, _) => Err(Error::new(target, "it exists and is not a model folder, so it is never replaced")),
+        }
+    }
+
+    /// [`Journal::watch`] for this output.
+    pub fn watch(&mut self, inputs: Arc<Watch>) {
+        self.journal.watch(inputs);
     }
 
     /// [`Journal::resume`] for this output. Without it, an earlier run's progress is dropped when shards are made.
@@ -129,17 +163,7 @@ impl Staging {
         if self.journal.resumption == Some(Resumption::Resumed) {
             return Ok(());
         }
-        let (needed, free) = (
-            bytes.saturating_add(SIDE_FILE_BYTES.min(bytes)),
-            fs4::available_space(&self.journal.folder).at(&self.journal.folder)?,
-        );
-        if needed > free {
-            return Err(Error::new(
-                &self.journal.target,
-                format!("not enough disk space: {needed} bytes are needed, {free} are free"),
-            ));
-        }
-        Ok(())
+        check_space(&self.journal.folder, bytes.saturating_add(SIDE_FILE_BYTES.min(bytes)), self.target())
     }
 
     /// Creates the shards, with their headers written.
@@ -152,19 +176,24 @@ impl Staging {
         }
         self.remove_built(Shards::is_unfinished)?;
         self.check_space(layout.file_bytes())?;
-        Shards::open(&self.build(), layout, None)
+        Shards::open(&self.build(), layout)
     }
 
-    /// The shards and the caller's state as [`save_shards`](Self::save_shards) left them, or else new ones.
+    /// The shards and the caller's state as [`save_shards`](Self::save_shards) left them, or else new ones. A tensor
+    /// that has been damaged since is no longer [complete](Shards::is_complete), whatever that state says.
     ///
     /// # Errors
-    /// As [`shards`](Self::shards), and if what was saved is damaged.
+    /// As [`shards`](Self::shards).
     pub fn resume_shards<T: DeserializeOwned + Default>(&self, layout: &Layout) -> Result<(Shards, T), Error> {
-        let saved = self.journal.resumption.map(|_| self.journal.load(SHARDS_RECORD)).transpose()?;
-        match saved.flatten() {
-            Some((complete, state)) => Ok((Shards::open(&self.build(), layout, Some(complete))?, state)),
-            None => Ok((self.shards(layout)?, T::default())),
+        if self.journal.resumption.is_some()
+            && let Some((saved, state)) = self.journal.load::<(Saved, T)>(SHARDS_RECORD)?
+        {
+            let mut shards = Shards::open(&self.build(), layout)?;
+            if shards.restore(&saved)? {
+                return Ok((shards, state));
+            }
         }
+        Ok((self.shards(layout)?, T::default()))
     }
 
     /// Makes the tensors that are complete survive a kill or a power cut, together with the caller's `state`.
@@ -172,7 +201,7 @@ impl Staging {
     /// # Errors
     /// If the file system fails.
     pub fn save_shards(&self, shards: &Shards, state: &impl Serialize) -> Result<(), Error> {
-        self.journal.save(SHARDS_RECORD, &(shards.sync()?, state))
+        self.journal.save(SHARDS_RECORD, &(shards.save()?, state))
     }
 
     /// The digest of each file added so far, under its final name and sorted by it.
@@ -180,13 +209,22 @@ impl Staging {
     /// # Errors
     /// If one cannot be read.
     pub fn digests(&self) -> Result<Vec<FileDigest>, Error> {
-        let paths: Vec<_> = names_in(&self.build())?.into_iter().map(|name| self.build().join(name)).collect();
+        let names = self.built()?;
+        let paths: Vec<_> = names.iter().map(|name| self.build().join(name)).collect();
         let mut digests = FileDigest::of_all(&paths)?;
-        for (digest, _) in digests.iter_mut().zip(&paths).filter(|(_, path)| Shards::is_unfinished(path)) {
-            digest.name = Path::new(&digest.name).with_extension("").to_string_lossy().into();
+        for (digest, name) in digests.iter_mut().zip(names) {
+            let name = if Shards::is_unfinished(&name) { name.with_extension("") } else { name };
+            digest.name = name.to_string_lossy().into();
         }
         digests.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(digests)
+    }
+
+    /// The paths of the files added so far, within the build.
+    fn built(&self) -> Result<Vec<PathBuf>, Error> {
+        let mut paths = paths_in(&self.build(), &|_| true)?;
+        paths.retain(|path| !path.file_name().and_then(|name| name.to_str()).is_some_and(is_litter));
+        Ok(paths)
     }
 
     /// Takes a small file out again, if it is there.
@@ -197,12 +235,30 @@ impl Staging {
         self.remove_built(|path| path.ends_with(name))
     }
 
-    /// Adds a small file.
+    /// Finds out early whether a file of this name could be [written](Self::write).
     ///
     /// # Errors
-    /// If the write fails.
+    /// If that would replace a file of the user's.
+    pub fn check_name(&self, name: &str) -> Result<(), Error> {
+        self.occupant.as_ref().map_or(Ok(()), |occupant| occupant.check_may_replace(name))
+    }
+
+    /// Adds a small file. Its name may lead into a subfolder.
+    ///
+    /// # Errors
+    /// If the name leads out of the build, another file of the user's has it, or the write fails.
     pub fn write(&self, name: &str, contents: &[u8]) -> Result<(), Error> {
-        fs::write(self.build().join(name), contents).at(&self.journal.target.join(name))
+        let shown = self.target().join(name);
+        stays_inside(name)
+            .ok_or_else(|| Error::new(self.target(), format!("{name:?} is not a file in this folder")))?;
+        if let Err(refusal) = self.check_name(name)
+            && !fs::read(&shown).is_ok_and(|theirs| theirs == contents)
+        {
+            return Err(refusal);
+        }
+        let path = self.build().join(name);
+        fs::create_dir_all(path.with_file_name("")).at(&shown)?;
+        fs::write(&path, contents).at(&shown)
     }
 
     /// Puts the folder in its place: the shards, their index, and the files from [`write`](Self::write). A manifest is
@@ -211,25 +267,35 @@ impl Staging {
     /// # Errors
     /// If part of a tensor was never written, or the file system fails. The target is then as it was.
     pub fn commit(self, shards: Shards) -> Result<(), Error> {
-        let (build, replaced) = (self.build(), self.journal.folder.join(REPLACED));
-        let occupied = self.is_occupied()?;
+        let build = self.build();
         shards.check_complete()?;
+        if let Some(occupant) = self.find_occupant()? {
+            occupant.check_none_would_mix_in(is_weight_file)?;
+        }
+        // After a power cut, the folder must not be there with holes in it.
+        for name in self.built()? {
+            let path = build.join(name);
+            File::open(&path).and_then(|file| quantloom_files::flush(&file)).at(&path)?;
+        }
+        if self.target().exists() {
+            Occupant::of(self.target())?.share_users_files(&build)?;
+        }
         self.journal.clear()?;
         shards.finish()?;
-        if !occupied {
-            return fs::rename(&build, &self.journal.target).at(&self.journal.target);
-        }
-        // The old model is about to go, so the new one must survive a power cut.
-        for path in names_in(&build)?.iter().map(|name| build.join(name)) {
-            File::open(&path).and_then(|file| file.sync_all()).at(&path)?;
-        }
+        // Not every file system can flush a folder.
+        _ = File::open(&build).and_then(|folder| quantloom_files::flush(&folder));
+        if self.target().exists() { self.exchange() } else { fs::rename(&build, self.target()).at(self.target()) }
+    }
+
+    fn exchange(&self) -> Result<(), Error> {
+        let (build, target) = (self.build(), self.target());
+        let replaced = self.journal.folder.join(REPLACED);
         fs::rename(&build, &replaced).at(&build)?;
-        if renameat_with(CWD, &replaced, CWD, &self.journal.target, RenameFlags::EXCHANGE).is_err() {
+        if renameat_with(CWD, &replaced, CWD, target, RenameFlags::EXCHANGE).is_err() {
             // Network and FAT file systems cannot exchange. If this is cut short, `settle_replaced` undoes it.
             fs::rename(&replaced, &build).at(&build)?;
-            fs::rename(&self.journal.target, &replaced)
-                .and_then(|()| fs::rename(&build, &self.journal.target))
-                .at(&self.journal.target)?;
+            fs::rename(target, &replaced).at(target)?;
+            fs::rename(&build, target).at(target)?;
         }
         self.settle_replaced()
     }
@@ -240,24 +306,23 @@ impl Staging {
         if !replaced.exists() {
             return Ok(());
         }
-        if !self.journal.target.exists() {
-            return fs::rename(&replaced, &self.journal.target).at(&self.journal.target);
+        if !self.target().exists() {
+            return fs::rename(&replaced, self.target()).at(self.target());
         }
-        let belongs = belongs_to_model(&replaced);
-        for name in names_in(&replaced)?.iter().filter(|name| !name.to_str().is_some_and(&belongs)) {
-            if self.journal.target.join(name).symlink_metadata().is_err() {
-                fs::rename(replaced.join(name), self.journal.target.join(name)).at(&replaced.join(name))?;
-            }
-        }
-        fs::remove_dir_all(&replaced).at(&replaced)
+        // The user may have saved a file in the last moment.
+        Occupant::of(&replaced)?.share_users_files(self.target())?;
+        // Half deleted, it would lack the manifest that tells its files from the user's.
+        let discarded = self.journal.folder.join(DISCARDED);
+        _ = fs::remove_dir_all(&discarded);
+        fs::rename(&replaced, &discarded).at(&replaced)?;
+        fs::remove_dir_all(&discarded).at(&discarded)
     }
 }
 
-/// Tells by its name whether a file is the model's, so that no work of the user's would be lost with it.
-fn belongs_to_model(folder: &Path) -> impl Fn(&str) -> bool {
-    let listed = listed_files(folder).unwrap_or_default();
-    let unchanged = |file: &FileDigest| FileDigest::of(&folder.join(&file.name)).is_ok_and(|found| found == *file);
-    move |name| is_model_file(name) || listed.iter().filter(|file| file.name == name).any(unchanged)
+fn is_model_folder(folder: &Path) -> bool {
+    let has_weights =
+        names_in(folder).is_ok_and(|names| names.iter().any(|name| name.to_str().is_some_and(is_weight_file)));
+    has_weights && folder.join("config.json").is_file()
 }
 
 impl Drop for Staging {

@@ -1,10 +1,12 @@
 //! Shards, and output that is whole or absent.
 
 use std::fs;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use quantloom_checkpoint::audit::{check_files, listed_files};
 use quantloom_checkpoint::files::read_text;
-use quantloom_checkpoint::{Dtype, Error, Layout, Reader, Spec, Staging};
+use quantloom_checkpoint::{Dtype, Error, Layout, Reader, Spec, Staging, Watch};
 
 /// Three tensors of 8 bytes, in shards of `shard_bytes`.
 fn build(target: &Path, shard_bytes: u64, replace: bool) -> Result<u64, Error> {
@@ -116,4 +118,73 @@ fn values_of_another_type_and_tensors_with_holes_are_refused() {
     shards.write_packed("m", 0, &[0; 8], &[1.0], &[0.0]).unwrap();
     [0, 0, 1, 3].into_iter().for_each(|start| shards.write_f32("w", start, &[1.0]).unwrap());
     assert!(staging.commit(shards).unwrap_err().cause.contains("6 of its 8 bytes"));
+}
+
+/// A build whose manifest lists its files, one of them in a subfolder.
+fn build_with_manifest(target: &Path, template: &str) -> Result<(), Error> {
+    let staging = Staging::begin(target, true, &[])?;
+    let shards = staging.shards(&Layout::new(vec![Spec::new("a", Dtype::F32, &[1])], 8))?;
+    shards.write("a", 0, &[1f32])?;
+    staging.write("config.json", b"{}")?;
+    staging.write(template, b"hello")?;
+    let manifest = serde_json::json!({"files": staging.digests()?});
+    staging.write("quantloom.json", manifest.to_string().as_bytes())?;
+    staging.commit(shards)
+}
+
+#[test]
+fn only_what_the_manifest_lists_is_deleted() {
+    let parent = tempfile::tempdir().unwrap();
+    let target = parent.path().join("m");
+    build_with_manifest(&target, "extra/old.jinja").unwrap();
+    assert_eq!(check_files(&target, &listed_files(&target).unwrap()).unwrap(), [""; 0]);
+    for name in ["model_lora.safetensors", "vocab.json", "LICENSE"] {
+        fs::write(target.join(name), "mine").unwrap();
+        let error = build_with_manifest(&target, "LICENSE").unwrap_err();
+        assert!(error.path.ends_with(name) && error.cause.contains("never deleted"), "{error}");
+        assert_eq!(fs::read_to_string(target.join(name)).unwrap(), "mine");
+        fs::remove_file(target.join(name)).unwrap();
+    }
+    fs::create_dir_all(target.join(".git/refs")).unwrap();
+    fs::write(target.join("extra/mine.txt"), "mine").unwrap();
+    build_with_manifest(&target, "extra/new.jinja").unwrap();
+    assert_eq!(names(&target.join("extra")), ["mine.txt", "new.jinja"]);
+    assert!(target.join(".git/refs").is_dir());
+    assert_eq!(
+        check_files(&target, &listed_files(&target).unwrap()).unwrap(),
+        ["extra/mine.txt: it is not in the manifest"]
+    );
+    assert!(build_with_manifest(&target, "../outside").is_err());
+}
+
+#[test]
+fn a_folder_that_only_finder_has_touched_is_empty() {
+    let parent = tempfile::tempdir().unwrap();
+    let target = parent.path().join("m");
+    fs::create_dir(&target).unwrap();
+    fs::write(target.join(".DS_Store"), "view").unwrap();
+    build(&target, 99, false).unwrap();
+    assert_eq!(names(&target), [".DS_Store", "config.json", "model.safetensors", "model.safetensors.index.json"]);
+}
+
+#[test]
+fn a_watch_goes_by_content() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("input");
+    for by_sha256 in [false, true] {
+        fs::write(&path, vec![1; 600_000]).unwrap();
+        let modified = path.metadata().unwrap().modified().unwrap();
+        let watch = Watch::begin(&[&path]).unwrap();
+        if by_sha256 {
+            drop(watch.digest().unwrap())
+        } else {
+            watch.checksum().unwrap()
+        }
+        let file = fs::File::options().write(true).open(&path).unwrap();
+        file.set_modified(std::time::UNIX_EPOCH).unwrap();
+        watch.check().unwrap();
+        file.write_all_at(&[2], 599_999).unwrap();
+        file.set_modified(modified).unwrap();
+        assert!(watch.check().unwrap_err().cause.contains("changed"));
+    }
 }

@@ -49,6 +49,19 @@ pub enum Error {
     /// The model overflowed or produced NaN.
     #[error("the activations are not finite after the block of {0}")]
     NotFinite(String),
+    /// An activation passed the limit that [`Runner::within`] set.
+    #[error(
+        "activations reach {peak:.0} at tensor {tensor:?}, and float16 ends at {limit}, so MLX would give NaN; \
+         this model needs bf16"
+    )]
+    Overflow {
+        /// The tensor that reads or writes it.
+        tensor: String,
+        /// Its size.
+        peak: f32,
+        /// The limit.
+        limit: f32,
+    },
     /// The model or the batch needs something that this crate does not do.
     #[error("{0}")]
     Unsupported(String),

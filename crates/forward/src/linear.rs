@@ -66,6 +66,7 @@ impl Runner<'_> {
         if let Some(bias) = self.model()[site.tensor].bias {
             out += &aview1(&self.weights.whole(bias)?);
         }
+        self.check_range(site.tensor, out.view())?;
         Ok(out)
     }
 

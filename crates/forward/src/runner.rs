@@ -1,4 +1,4 @@
-use ndarray::{ArrayView2, ArrayViewMut2, s};
+use ndarray::{ArrayView1, ArrayView2, ArrayViewMut2, s};
 use quantloom_arch::{Block, Branch, Core, Model, Tensor, TensorId, Weights};
 use rayon::prelude::*;
 
@@ -20,12 +20,32 @@ pub struct Runner<'a> {
     pub(crate) weights: &'a dyn Weights,
     pub(crate) observer: &'a dyn Observer,
     pub(crate) precision: Precision,
+    /// The largest activation that a runtime could hold, where that is less than f32 can.
+    limit: Option<f32>,
 }
 
 impl<'a> Runner<'a> {
     /// A runner that nothing watches.
     pub fn new(weights: &'a dyn Weights) -> Self {
-        Self { weights, observer: &(), precision: Precision::Exact }
+        Self { weights, observer: &(), precision: Precision::Exact, limit: None }
+    }
+
+    /// The same runner, failing with [`Error::Overflow`] where an activation is larger than `limit`. A runtime that
+    /// computes in float16 has a limit of 65,504, and goes on with infinities.
+    #[must_use]
+    pub fn within(self, limit: Option<f32>) -> Self {
+        Self { limit, ..self }
+    }
+
+    /// Checks activations next to `tensor` against the limit.
+    pub(crate) fn check_range(&self, tensor: TensorId, values: ArrayView2<f32>) -> Result<(), Error> {
+        let Some(limit) = self.limit else { return Ok(()) };
+        let peak_of = |values: ArrayView1<f32>| values.fold(0, |peak, value| peak.max(value.abs().to_bits()));
+        let peak = f32::from_bits(values.outer_iter().into_par_iter().map(peak_of).max().unwrap_or(0));
+        if peak > limit {
+            return Err(Error::Overflow { tensor: self.model()[tensor].name.clone(), peak, limit });
+        }
+        Ok(())
     }
 
     /// The same runner, free to apply projections in bfloat16, as a runtime does, on processors where that is faster.
@@ -83,7 +103,9 @@ impl<'a> Runner<'a> {
             }
             Ok(self.weights.read_rows(model.embedding, token as usize..token as usize + 1, state)?)
         })?;
-        Ok(states * model.embedding_scale)
+        states *= model.embedding_scale;
+        self.check_range(model.embedding, states.view())?;
+        Ok(states)
     }
 
     /// Applies an RMS norm to each row.
@@ -91,8 +113,9 @@ impl<'a> Runner<'a> {
     /// # Errors
     /// If its weight cannot be read.
     pub fn norm(&self, weight: TensorId, mut states: Matrix) -> Result<Matrix, Error> {
-        let (weight, epsilon) = (self.weights.whole(weight)?, self.model().epsilon);
-        rows_mut(&mut states).for_each(|state| rms_norm(state, &weight, epsilon));
+        let multipliers = self.weights.whole(weight)?;
+        rows_mut(&mut states).for_each(|state| rms_norm(state, &multipliers, self.model().epsilon));
+        self.check_range(weight, states.view())?;
         Ok(states)
     }
 
@@ -172,7 +195,9 @@ impl<'a> Runner<'a> {
         inputs: ArrayView2<f32>,
         carry: &mut Carry,
     ) -> Result<Matrix, Error> {
-        self.core(&branch.core, batch, self.parts(branch, expert, inputs)?, carry)
+        let inner = self.core(&branch.core, batch, self.parts(branch, expert, inputs)?, carry)?;
+        self.check_range(branch.output, inner.view())?;
+        Ok(inner)
     }
 
     pub(crate) fn parts(&self, branch: &Branch, expert: usize, inputs: ArrayView2<f32>) -> Result<Vec<Matrix>, Error> {
@@ -205,15 +230,16 @@ impl<'a> Runner<'a> {
         self.add_sum(block, states.view_mut(), sum).map(|()| states)
     }
 
-    fn add_sum(&self, block: &Block, states: ArrayViewMut2<f32>, mut sum: Matrix) -> Result<(), Error> {
+    fn add_sum(&self, block: &Block, mut states: ArrayViewMut2<f32>, mut sum: Matrix) -> Result<(), Error> {
         if let Some(weight) = block.post_norm {
             sum = self.norm(weight, sum)?;
         }
-        let finite = rows_mut(states).enumerate().all(|(token, state)| {
+        let finite = rows_mut(states.view_mut()).enumerate().all(|(token, state)| {
             add_scaled(state, self.model().residual_scale, row(&sum, token));
             dot(state, state).is_finite()
         });
-        if finite { Ok(()) } else { Err(Error::NotFinite(self.model()[block.norm].name.clone())) }
+        finite.ok_or_else(|| Error::NotFinite(self.model()[block.norm].name.clone()))?;
+        self.check_range(block.branches[0].output, states.view())
     }
 }
 

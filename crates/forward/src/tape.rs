@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
+use twox_hash::XxHash3_64;
 
 use crate::kernels::halve;
 use crate::spill::{Place, Room, Spill};
@@ -43,6 +44,12 @@ struct Entry {
     #[serde(skip)]
     memory: Option<Arc<Vec<f32>>>,
     room: Option<Room>,
+    /// Of what is in the room, from the first save on.
+    checksum: Option<u64>,
+}
+
+fn checksum(values: &[f32]) -> u64 {
+    XxHash3_64::oneshot(bytemuck::cast_slice(values))
 }
 
 impl Entry {
@@ -102,18 +109,37 @@ impl Tape {
         self.on_file(|file| file.write_all_at(bytemuck::cast_slice(values), room.1)).map(|()| room)
     }
 
+    fn read(&self, entry: &Entry) -> Result<Vec<f32>, Error> {
+        let mut values = vec![0.0; entry.floats()];
+        let (_, offset) = entry.room.expect("the entry was spilled");
+        self.on_file(|file| file.read_exact_at(bytemuck::cast_slice_mut(&mut values), offset))?;
+        Ok(values)
+    }
+
+    /// Whether the file of a [lasting](Self::lasting) tape still holds every matrix as it was saved. This reads it all.
+    pub fn is_intact(&self) -> bool {
+        let entries = self.shelf().entries.clone();
+        let matches = |entry: &Entry, saved| self.read(entry).is_ok_and(|values| checksum(&values) == saved);
+        entries.values().all(|entry| entry.checksum.is_none_or(|saved| matches(entry, saved)))
+    }
+
     /// Puts every matrix on disk. The index stays good until the second save after this one.
     ///
     /// # Errors
     /// [`Error::Spill`] if the file cannot be written.
     pub fn save(&mut self) -> Result<TapeIndex, Error> {
         let mut entries = self.shelf().entries.clone();
-        for entry in entries.values_mut() {
-            if let (Some(values), None) = (&entry.memory, entry.room) {
-                entry.room = Some(self.write(values)?);
+        for entry in entries.values_mut().filter(|entry| entry.checksum.is_none()) {
+            let values = match &entry.memory {
+                Some(values) => values.clone(),
+                None => Arc::new(self.read(entry)?),
+            };
+            entry.checksum = Some(checksum(&values));
+            if entry.room.is_none() {
+                entry.room = Some(self.write(&values)?);
             }
         }
-        self.on_file(std::fs::File::sync_all)?;
+        self.on_file(quantloom_files::flush)?;
         let mut shelf = self.shelf();
         shelf.spill.protect(entries.values().filter_map(|entry| entry.room).collect());
         shelf.entries.clone_from(&entries);
@@ -126,7 +152,7 @@ impl Tape {
     /// # Errors
     /// [`Error::Spill`] if the file cannot be made or written.
     pub fn put(&self, key: Key, matrix: Matrix, precision: Precision) -> Result<(), Error> {
-        let mut entry = Entry { shape: matrix.dim(), precision, memory: None, room: None };
+        let mut entry = Entry { shape: matrix.dim(), precision, memory: None, room: None, checksum: None };
         let (mut values, offset) = matrix.into_flat().into_raw_vec_and_offset();
         values.drain(..offset.unwrap_or(0));
         values.truncate(entry.shape.0 * entry.shape.1);
@@ -176,11 +202,7 @@ impl Tape {
         let mut entry = entry.unwrap_or_else(|| panic!("the tape holds nothing under {key:?}"));
         let mut values = match entry.memory.take() {
             Some(values) => Arc::unwrap_or_clone(values),
-            None => {
-                let (mut values, (_, offset)) = (vec![0.0; entry.floats()], entry.room.expect("the entry was spilled"));
-                self.on_file(|file| file.read_exact_at(bytemuck::cast_slice_mut(&mut values), offset))?;
-                values
-            }
+            None => self.read(&entry)?,
         };
         if entry.precision == Precision::Half {
             let halves: &[u16] = &bytemuck::cast_slice(&values)[..entry.shape.0 * entry.shape.1];

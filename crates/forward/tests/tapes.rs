@@ -26,3 +26,25 @@ fn either_of_the_last_two_saves_can_be_reopened_whatever_was_written_since() {
     }
     assert!(path.metadata().unwrap().len() < 40 * 96, "rooms are reused");
 }
+
+#[test]
+fn damage_to_a_saved_tape_is_found() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("tape");
+    let mut tape = Tape::lasting(40, &path, TapeIndex::default());
+    for index in 0..3 {
+        tape.put((0, index), Matrix::ones((3, 3)), Precision::Exact).unwrap();
+    }
+    let index = tape.save().unwrap();
+    let is_intact = || Tape::lasting(0, &path, index.clone()).is_intact();
+    assert!(is_intact());
+    let saved = std::fs::read(&path).unwrap();
+    for at in 0..saved.len() {
+        let mut changed = saved.clone();
+        changed[at] ^= 1;
+        for bytes in [&changed[..], &saved[..at]] {
+            std::fs::write(&path, bytes).unwrap();
+            assert!(!is_intact(), "byte {at}");
+        }
+    }
+}
