@@ -152,7 +152,7 @@ pub struct RecipeArgs {
     pub imatrix: Option<PathBuf>,
     #[command(flatten)]
     pub corpus: CorpusArgs,
-    /// How to round [default: fit with only --imatrix, else compensated]
+    /// How to round [default: compensated, or fit with only an --imatrix that has no sensitivities]
     #[arg(long, ignore_case = true, help_heading = "Rounding")]
     pub method: Option<Method>,
     /// How a fit searches; `classic` also makes fit the method

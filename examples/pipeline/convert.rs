@@ -2,20 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 
 use crate::affine::FitStatistics;
 use crate::arch::{Tensor, Weights};
-use crate::checkpoint::{self, FileDigest, Reader, Shards, Staging};
+use crate::calibrate::Purpose;
+use crate::checkpoint::audit::MANIFEST_FILE;
+use crate::checkpoint::{self, FileDigest, Reader, Shards, Staging, Watch};
 use crate::companions::Companions;
 use crate::output::{self, Writer};
 use crate::planning::{Prepared, plan_with, prepare};
 use crate::stored::VERSION;
 use crate::{
-    Calibration, Corpus, Error, Licence, Manifest, Method, Origin, PlanReport, Planned, Recipe, Result, Runtime,
-    Source, Statistics, Tool, card, compensate,
+    Allocation, Calibration, Corpus, Error, Licence, Manifest, Method, Origin, PlanReport, Planned, Recipe, Result,
+    Runtime, Source, Statistics, Tool, card, compensate,
 };
 
 /// What [`convert`] made.
@@ -50,7 +52,7 @@ pub fn convert(source: &Source, recipe: &Recipe, output: &Path, force: bool, run
 /// [`convert`] with a calibration that was run before, so that many recipes can share it. It saves no progress.
 ///
 /// # Errors
-/// As `convert`.
+/// As `convert`, and if the calibration was made with another model.
 pub fn convert_calibrated(
     source: &Source,
     recipe: &Recipe,
@@ -59,6 +61,7 @@ pub fn convert_calibrated(
     force: bool,
     runtime: &Runtime,
 ) -> Result<Converted> {
+    calibration.check_model(source)?;
     build(source, recipe, Some(calibration), output, force, runtime)
 }
 
@@ -82,8 +85,8 @@ struct Job<'a> {
     corpus: Option<Corpus>,
     licence: Licence,
     stop_tokens: Vec<u64>,
-    inputs: Vec<PathBuf>,
-    stamp: String,
+    /// The source's files and the imatrix. Other inputs are read once, and what was read is what counts.
+    inputs: Arc<Watch>,
 }
 
 /// The filled shards, and what was found on the way.
@@ -103,22 +106,35 @@ fn build(
     force: bool,
     runtime: &Runtime,
 ) -> Result<Converted> {
+    let recipe = &recipe.settled();
     let job = Job::begin(source, recipe, given.is_some(), output, force, runtime)?;
-    let own = job.calibrate()?;
-    let calibration = given.or(own.as_ref());
-    let (origins, written) = rayon::join(|| job.hash_inputs(), || job.write(calibration));
-    job.finish(written?, origins?, calibration)
+    let work = || {
+        let own = job.calibrate()?;
+        let calibration = given.or(own.as_ref());
+        Ok::<_, Error>((job.write(calibration)?, calibration.map(|calibration| calibration.text.clone())))
+    };
+    let (origins, done) = rayon::join(|| job.hash_inputs(), work);
+    let (written, text) = done?;
+    job.finish(written, origins?, text)
 }
 
-/// A model that is not an MLX build may be the only copy of its weights, and no conversion brings it back.
-fn check_not_original(output: &Path) -> Result<()> {
-    let is_original = Reader::open(output).is_ok_and(|reader| {
-        reader.metadata("format") != Some("mlx") && !reader.entries().keys().any(|name| name.ends_with(".biases"))
-    });
-    match is_original {
-        true => Err(Error::file(output, "it holds a model that is not an MLX build, so it is never replaced")),
-        false => Ok(()),
+/// Only a manifest says which files are a build's own. Any other model may be the only copy of its weights.
+fn check_is_ours(output: &Path) -> Result<()> {
+    let Ok(reader) = Reader::open(output) else { return check_has_manifest(output) };
+    let is_packed = reader.entries().keys().any(|name| name.ends_with(".biases"));
+    if reader.metadata("format") != Some("mlx") && !is_packed {
+        return Err(Error::file(output, "it holds a model that is not an MLX build, so it is never replaced"));
     }
+    check_has_manifest(output)
+}
+
+fn check_has_manifest(output: &Path) -> Result<()> {
+    if output.join("config.json").exists() && !output.join(MANIFEST_FILE).exists() {
+        let cause =
+            format!("it has no {MANIFEST_FILE} that lists its files, so it is never replaced; delete it yourself");
+        return Err(Error::file(output, cause));
+    }
+    Ok(())
 }
 
 impl<'a> Job<'a> {
@@ -133,7 +149,9 @@ impl<'a> Job<'a> {
         let named = [&recipe.imatrix, &recipe.calibration].into_iter().flatten().chain(&recipe.floors_from).cloned();
         let inputs: Vec<PathBuf> = named.filter(|path| path.exists()).chain(source.files()).collect();
         let mut staging = Staging::begin(output, force, &inputs.iter().map(AsRef::as_ref).collect::<Vec<_>>())?;
-        check_not_original(output)?;
+        check_is_ours(output)?;
+        ["bits.svg", "kl.svg"].into_iter().try_for_each(|name| staging.check_name(name))?;
+        let inputs = Arc::new(Watch::begin(&Vec::from_iter(source.files().into_iter().chain(recipe.imatrix.clone())))?);
         let runtime = runtime.spilling_to(staging.journal().scratch());
         if let count @ 1.. = source.trunk.dropped_vision_tensors() {
             runtime.note(format!(
@@ -154,10 +172,10 @@ impl<'a> Job<'a> {
         )?;
         let (companions, (licence, notices)) = (Companions::of(source)?, Licence::of(source, &runtime)?);
         card::existing(output)?;
-        let stamp = checkpoint::stamp(&inputs)?;
+        staging.watch(inputs.clone());
         if !calibrated {
             let (text, head) = (corpus.as_ref().map(Corpus::identity), source.model().mtp.is_some());
-            let fingerprint = format!("{:?} {recipe:?} {text:?} {head} {stamp}", Tool::running());
+            let fingerprint = format!("{:?} {} {text:?} {head}", Tool::running(), recipe.settings());
             let resumption = staging.resume(&checkpoint::sha256(fingerprint.as_bytes()), runtime.save_every)?;
             runtime.note_resumption(output, resumption);
         }
@@ -166,18 +184,23 @@ impl<'a> Job<'a> {
         companions.write(&staging)?;
         notices.iter().try_for_each(|(name, contents)| staging.write(name, contents))?;
         source.model().model_file.iter().try_for_each(|(name, code)| staging.write(name, code.as_bytes()))?;
-        Ok(Self { source, recipe, output, runtime, staging, prepared, corpus, licence, stop_tokens, inputs, stamp })
+        Ok(Self { source, recipe, output, runtime, staging, prepared, corpus, licence, stop_tokens, inputs })
     }
 
     fn calibrate(&self) -> Result<Option<Calibration>> {
-        let check_disk = |spill| Ok(self.staging.check_space(self.prepared.bytes + spill)?);
-        let (rounding, journal) = (self.recipe.compensates(), Some(self.staging.journal()));
-        let sweep = |corpus| Calibration::sweep(self.source, corpus, rounding, journal, &self.runtime, &check_disk);
+        let purpose = Purpose {
+            rounding: self.recipe.compensates(),
+            activation_limit: self.recipe.dtype().activation_limit(),
+            output_bytes: self.prepared.bytes,
+        };
+        let journal = Some(self.staging.journal());
+        let sweep = |corpus| Calibration::sweep(self.source, corpus, purpose, journal, &self.runtime);
         self.corpus.as_ref().map(sweep).transpose()
     }
 
     /// The source, its MTP head if that comes from elsewhere, and the imatrix.
     fn hash_inputs(&self) -> Result<(Origin, Option<Origin>, Option<FileDigest>)> {
+        self.inputs.digest()?;
         let imatrix = self.recipe.imatrix.as_deref();
         Ok((Origin::of(self.source)?, Origin::of_head(self.source)?, imatrix.map(FileDigest::of).transpose()?))
     }
@@ -199,13 +222,12 @@ impl<'a> Job<'a> {
             calibrated.map(|(calibration, build)| calibration.measure(source, build, runtime)).transpose()?;
         staging.write("config.json", format!("{config:#}\n").as_bytes())?;
         runtime.progress.stage("hashing the build", 1);
-        Ok(Written {
-            planned,
-            shards,
-            files: staging.digests()?,
-            fit_statistics,
-            held_back: held_back.unwrap_or_default(),
-        })
+        let files = std::thread::scope(|scope| {
+            let flushing = scope.spawn(|| shards.flush());
+            let files = staging.digests();
+            flushing.join().expect("a flush does not panic").and(files)
+        })?;
+        Ok(Written { planned, shards, files, fit_statistics, held_back: held_back.unwrap_or_default() })
     }
 
     /// Adds the manifest and the card, and puts the folder in its place.
@@ -213,12 +235,10 @@ impl<'a> Job<'a> {
         self,
         Written { planned, shards, files, fit_statistics, held_back: (measured_kl, measured_kl_by_window) }: Written,
         (origin, mtp_source, imatrix): (Origin, Option<Origin>, Option<FileDigest>),
-        calibration: Option<&Calibration>,
+        calibration: Option<crate::CalibrationText>,
     ) -> Result<Converted> {
         let Self { source, recipe, .. } = self;
-        if checkpoint::stamp(&self.inputs)? != self.stamp {
-            return Err(Error::file(source.path(), "it or another input changed during the conversion"));
-        }
+        self.inputs.check()?;
         let converted = Converted {
             plan: planned.report.clone(),
             method: recipe.method(),
@@ -237,7 +257,8 @@ impl<'a> Job<'a> {
             dropped_vision: source.trunk.dropped_vision_tensors() > 0,
             imatrix_superseded: imatrix.is_some() && self.prepared.imatrix.is_none(),
             imatrix,
-            calibration: calibration.map(|calibration| calibration.text.clone()),
+            calibration,
+            allocation: Some(Allocation::of(recipe)),
             method: recipe.method(),
             fit: recipe.fit,
             tuning: recipe.compensates().then_some(recipe.tuning),
@@ -263,8 +284,19 @@ fn round(
     recipe: &Recipe,
     statistics: &Statistics,
     compensating: Option<(&Calibration, &Source)>,
-    rounded: Rounded,
+    mut rounded: Rounded,
 ) -> Result<BTreeMap<String, FitStatistics>> {
+    let tensors = writer.source.model().tensors().iter();
+    for tensor in tensors.filter(|tensor| !writer.is_complete(tensor)) {
+        rounded.streamed.remove(tensor.module());
+    }
+    let can_go_on = rounded.compensated.is_intact(writer, staging.journal());
+    if !can_go_on {
+        rounded.compensated = compensate::Position::default();
+    }
+    if !can_go_on || writer.shards.damaged() > 0 {
+        writer.runtime.note("some of the saved rounding was damaged, so it is done again");
+    }
     let (model, start) = (writer.source.model(), rounded.compensated.clone());
     let waiting = model.tensors().iter().filter(|tensor| !rounded.streamed.contains_key(tensor.module()));
     let (alone, together): (Vec<&Tensor>, Vec<_>) =

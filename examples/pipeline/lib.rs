@@ -31,6 +31,7 @@ mod gradients;
 mod graft;
 #[cfg(feature = "hub")]
 mod hub;
+mod identity;
 mod inspect;
 mod licence;
 mod machine;
@@ -69,7 +70,7 @@ pub use graft::{Grafted, graft};
 pub use hub::{Hub, Repository};
 pub use inspect::{Inspection, TypeCount, inspect};
 pub use licence::Licence;
-pub use manifest::{CalibrationText, Manifest, Tool};
+pub use manifest::{Allocation, CalibrationText, Manifest, Tool};
 pub use origin::Origin;
 pub use plan::Plan;
 pub use planning::{Planned, plan};

@@ -10,7 +10,7 @@ use crate::affine::{Fit, FitStatistics};
 use crate::checkpoint::audit::MANIFEST_FILE;
 use crate::checkpoint::{self, FileDigest, Staging};
 use crate::stored::parse_versioned;
-use crate::{Error, FrontierPoint, Licence, Measured, Method, Origin, Plan, PlanReport, Result, Tuning, card};
+use crate::{Error, FrontierPoint, Licence, Measured, Method, Origin, Plan, PlanReport, Recipe, Result, Tuning, card};
 
 /// The program that made something.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,6 +38,32 @@ pub struct CalibrationText {
     pub tokens: usize,
     /// The SHA-256 of their windows, as a JSON list of lists.
     pub tokens_sha256: String,
+}
+
+/// The settings that a plan was made with.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Allocation {
+    /// How the solver searched: `exact` or `greedy`.
+    pub solver: String,
+    /// What it minimised: `best` or `raw`.
+    pub metric: String,
+    /// The rows per tensor that costs were estimated from.
+    pub sample_rows: usize,
+    /// The SHA-256 of the user's own cost table, as compact JSON, if one took the place of those estimates.
+    pub costs_sha256: Option<String>,
+}
+
+impl Allocation {
+    pub(crate) fn of(recipe: &Recipe) -> Self {
+        let sha256 = |costs| checkpoint::sha256(serde_json::json!(costs).to_string().as_bytes());
+        Self {
+            solver: format!("{:?}", recipe.solver).to_lowercase(),
+            metric: format!("{:?}", recipe.metric).to_lowercase(),
+            sample_rows: recipe.sample_rows,
+            costs_sha256: recipe.costs.as_ref().map(sha256),
+        }
+    }
 }
 
 /// The contents of a build's `quantloom.json`. It holds no local path and no time, so equal builds have equal ones.
@@ -72,6 +98,8 @@ pub struct Manifest {
     pub fit: Fit,
     /// The settings of compensated rounding, if that was used, as they were given: a short calibration damps further.
     pub tuning: Option<Tuning>,
+    /// How the formats were chosen. Builds of the first release do not say.
+    pub allocation: Option<Allocation>,
     /// The formats.
     pub plan: Plan,
     /// Sizes and predictions.

@@ -106,6 +106,12 @@ pub(crate) struct Writer<'a> {
 }
 
 impl Writer<'_> {
+    pub fn is_complete(&self, tensor: &Tensor) -> bool {
+        let is_packed = self.plan.format(tensor).is_some();
+        let has_part = |part| self.shards.is_complete(&format!("{}.{part}", tensor.module()));
+        self.shards.is_complete(&tensor.name) && (!is_packed || ["scales", "biases"].into_iter().all(has_part))
+    }
+
     pub fn write_packed(&self, tensor: &Tensor, first_row: usize, packed: &Packed) -> Result<()> {
         self.shards.write_packed(tensor.module(), first_row, packed.words(), packed.scales(), packed.biases())?;
         self.runtime.progress.advance((packed.scales().len() * packed.format().group()) as u64);

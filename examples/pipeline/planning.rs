@@ -4,12 +4,13 @@ use bytesize::ByteSize;
 
 use crate::alloc::{self, Budget, Problem, Solution};
 use crate::arch::{Model, Weights};
+use crate::calibrate::Purpose;
 use crate::constraints::{constrained, format_of, matrices, unconstrained};
 use crate::output::{layout, tensor_bytes};
 use crate::report::{describe, notes};
 use crate::{
     Calibration, Corpus, CostTable, Error, FrontierPoint, Overruled, Plan, PlanReport, Recipe, Result, Runtime, Source,
-    Statistics, Target, Unit,
+    Statistics, Target, Unit, identity,
 };
 
 /// A plan, the costs that it was made from, and what follows from it.
@@ -26,9 +27,9 @@ pub struct Planned {
 }
 
 impl Planned {
-    /// The frontier if its costs are KL, at one point for each twentieth of a bit.
+    /// The frontier if its costs are a KL that we measured, at one point for each twentieth of a bit.
     pub fn predicted_frontier(&self) -> Vec<FrontierPoint> {
-        let mut points = if self.report.cost_unit == Some(Unit::Nats) { self.frontier.clone() } else { Vec::new() };
+        let mut points = if self.report.predicted_kl.is_some() { self.frontier.clone() } else { Vec::new() };
         points.dedup_by_key(|point| (point.bpw * 20.0) as u32);
         points
     }
@@ -40,11 +41,18 @@ impl Planned {
 /// If the target cannot be met (the message gives the smallest that can), constraints contradict each other, an
 /// input does not belong to this model, or calibration fails.
 pub fn plan(source: &Source, recipe: &Recipe, runtime: &Runtime) -> Result<Planned> {
+    let recipe = &recipe.settled();
     let imatrix = prepare(source, recipe, recipe.calibrates(), runtime)?.imatrix.unwrap_or_default();
     let informed = recipe.costs.is_some() || imatrix.has_sensitivity();
     let calibration = (recipe.calibrates() && recipe.needs_costs() && !informed)
         .then(|| {
-            Calibration::sweep(source, &Corpus::for_recipe(source, recipe, runtime)?, false, None, runtime, &|_| Ok(()))
+            let watch = identity::watch(&[source])?;
+            let corpus = Corpus::for_recipe(source, recipe, runtime)?;
+            let purpose =
+                Purpose { rounding: false, activation_limit: recipe.dtype().activation_limit(), output_bytes: 0 };
+            let calibration = Calibration::sweep(source, &corpus, purpose, None, runtime)?;
+            watch.check()?;
+            Ok::<_, Error>(calibration)
         })
         .transpose()?;
     plan_with(source, recipe, calibration.as_ref().map_or(&imatrix, Calibration::statistics), true, runtime)
@@ -206,7 +214,9 @@ impl<'a> Planner<'a> {
             .map(|(tensor, item)| item.choices.iter().find(|c| format_of(c) == plan.format(tensor)));
         let Some(given) = given.collect::<Option<Vec<_>>>() else { return Ok(()) };
         report.cost = Some(given.iter().map(|choice| choice.error).sum());
-        (report.cost_unit, report.predicted_kl) = (Some(costs.unit), report.cost.filter(|_| costs.unit == Unit::Nats));
+        report.cost_unit = Some(costs.unit);
+        report.costs_given = self.recipe.costs.is_some();
+        report.predicted_kl = report.cost.filter(|_| costs.unit == Unit::Nats && !report.costs_given);
         let Some((solution, allowed)) = solved else { return Ok(()) };
         report.gap = Some(solution.gap());
         if self.recipe.max_read_bytes.is_some() {

@@ -42,12 +42,8 @@ pub(crate) fn compensated_shares(
             |packed: affine::Packed| compensator.row_costs((packed.decode() - weights).view()).iter().sum::<f32>();
         let share = |bits| {
             let format = Format::new(bits, group)?;
-            let fitted = cost(affine::fit(
-                weights,
-                format,
-                Dtype::Bf16,
-                Some(&diagonal[..]).filter(|_| !compensator.repaired()),
-            )?);
+            let fitted =
+                cost(affine::fit(weights, format, Dtype::Bf16, (!compensator.repaired()).then_some(&diagonal[..]))?);
             let compensated = cost(compensator.round(weights, format, Dtype::Bf16, Effort::default(), None)?);
             Ok(if fitted > 0.0 { compensated / fitted } else { 1.0 })
         };

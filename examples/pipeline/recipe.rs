@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::affine::{Dtype, Fit, Format};
 use crate::alloc::{Policy, Solver};
-use crate::{CostTable, Plan, Tuning, Unit, mtp};
+use crate::{CostTable, Plan, Statistics, Tuning, Unit, gguf, mtp};
 
 /// What decides each tensor's format.
 #[derive(Clone, Debug)]
@@ -110,11 +110,30 @@ impl Recipe {
         self.calibration.is_some() || self.tokens.is_some()
     }
 
-    /// The method asked for, or the best that the inputs allow: `fit` with only an imatrix or where the classic
-    /// one is asked for, else `compensated`.
+    /// The method asked for, or the best that the inputs allow. That is `compensated`, but `fit` where the classic one
+    /// is asked for, or with only an imatrix that holds no sensitivities.
     pub fn method(&self) -> Method {
-        let only_imatrix = self.imatrix.is_some() && !self.asks_for_calibration();
-        self.method.unwrap_or(if only_imatrix || self.fit == Fit::Classic { Method::Fit } else { Method::Compensated })
+        if let Some(method) = self.method {
+            return method;
+        }
+        let is_plain = |path: &PathBuf| {
+            !(gguf::is_gguf(path) && Statistics::open(path).is_ok_and(|found| found.has_sensitivity()))
+        };
+        let only_plain_imatrix = !self.asks_for_calibration() && self.imatrix.as_ref().is_some_and(is_plain);
+        if only_plain_imatrix || self.fit == Fit::Classic { Method::Fit } else { Method::Compensated }
+    }
+
+    /// The same with the method that an imatrix leads to, so that the file is not opened each time that is asked.
+    pub(crate) fn settled(&self) -> Self {
+        let method = if self.imatrix.is_some() { Some(self.method()) } else { self.method };
+        Self { method, ..self.clone() }
+    }
+
+    /// Everything that shapes a build, but for the contents of files. Where those are does not matter.
+    pub(crate) fn settings(&self) -> String {
+        let unnamed = |path: &Option<PathBuf>| path.as_ref().map(|_| PathBuf::new());
+        let (imatrix, calibration) = (unnamed(&self.imatrix), unnamed(&self.calibration));
+        format!("{:?}", Self { imatrix, calibration, floors_from: Vec::new(), ..self.clone() })
     }
 
     pub(crate) fn dtype(&self) -> Dtype {

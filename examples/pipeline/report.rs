@@ -30,6 +30,9 @@ pub struct PlanReport {
     pub cost: Option<f64>,
     /// What that measures.
     pub cost_unit: Option<Unit>,
+    /// Whether the costs are the user's own. They then predict no KL, whatever their unit.
+    #[serde(default)]
+    pub costs_given: bool,
     /// The share of the cost that a better plan could still remove, at most.
     pub gap: Option<f64>,
     /// The cost at the same size without floors, pins, orderings and ties.

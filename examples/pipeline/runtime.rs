@@ -29,7 +29,7 @@ impl Progress for () {}
 pub struct Runtime<'a> {
     /// The most resident memory. By default, three quarters of what is free.
     pub max_memory: u64,
-    /// Where activations that do not fit go. `convert` uses the output's file system instead.
+    /// Where activations that do not fit go. `convert` and `calibrate` use the output's file system instead.
     pub scratch: PathBuf,
     /// How often `convert` and `calibrate` save their progress, so that the same call goes on from there after a kill.
     pub save_every: Duration,
@@ -62,7 +62,7 @@ impl Runtime<'_> {
         })
     }
 
-    pub(crate) fn spilling_to(&self, scratch: &Path) -> Runtime<'_> {
+    pub(crate) fn spilling_to(&self, scratch: &Path) -> Self {
         Runtime { scratch: scratch.to_owned(), ..*self }
     }
 
@@ -71,7 +71,7 @@ impl Runtime<'_> {
             Resumption::Fresh => return,
             Resumption::Resumed => "going on where an earlier run stopped",
             Resumption::Discarded => {
-                "starting again, since an input, a setting or the program differs from the run that stopped"
+                "starting again, since an input, a setting, the program or the saved work differs from the run that stopped"
             }
         };
         self.note(format!("{}: {what}", output.display()));

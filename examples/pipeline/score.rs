@@ -14,7 +14,7 @@ use crate::forward::{self, Batch, Runner, Tape};
 use crate::metrics::{self, CaseScore, Comparison, Estimate, Failure, Gates, Scores, Selection, Split, Summary};
 use crate::mtp::Acceptance;
 use crate::reference::{self, Identity};
-use crate::{Error, Result, Runtime, Source, Text, Trial, drafts};
+use crate::{Error, Result, Runtime, Source, Text, Trial, drafts, identity};
 
 const MIN_BATCH_ROWS: usize = 64;
 /// Positions whose logits one thread holds, a band of the vocabulary wide.
@@ -113,6 +113,7 @@ pub fn score(
     let (model, models) = (source.model(), Vec::from_iter([source].into_iter().chain(candidates)));
     trial.check(model.vocabulary)?;
     let (rows, tape_memory) = fit_memory(&models, trial, runtime)?;
+    let watch = identity::watch(&models)?;
     check_comparable(source, candidates, trial)?;
     options.save_reference.as_deref().map(reference::check_target).transpose()?;
     let (batches, tape) = (trial.batches(rows), Tape::new(tape_memory, &runtime.scratch));
@@ -125,6 +126,7 @@ pub fn score(
         None => run_trunk(source, &batches, &tape, 0, runtime)?,
     }
     if let Some((path, identity)) = options.save_reference.as_ref().zip(identity.as_ref()) {
+        watch.check()?;
         reference::save(path, identity, model.hidden, &batches, &tape)?;
     }
     for (slot, candidate) in (1..).zip(candidates) {
@@ -142,14 +144,13 @@ pub fn score(
     });
     let rivals: Option<Vec<_>> =
         reports.iter().zip(&scores).map(|(report, scores)| Some((report.bytes, scores.calibration_kl()?))).collect();
+    let any_drafts = reports.iter().any(|report| report.mtp_acceptance.is_some());
+    let source_mtp_acceptance = if any_drafts { acceptance(0)? } else { None };
+    watch.check()?;
     Ok(ScoreReport {
         pairs: pairs.collect::<Result<_>>()?,
         selection: rivals.filter(|rivals| rivals.len() > 1).and_then(|rivals| metrics::select(&rivals)),
-        source_mtp_acceptance: if reports.iter().any(|report| report.mtp_acceptance.is_some()) {
-            acceptance(0)?
-        } else {
-            None
-        },
+        source_mtp_acceptance,
         gates: options.gates,
         passed: reports.iter().all(|report| report.failures.is_empty()),
         candidates: reports,
@@ -206,7 +207,10 @@ fn check_comparable(source: &Source, candidates: &[Source], trial: &Trial) -> Re
 pub(crate) fn run_trunk(model: &Source, batches: &[Batch], tape: &Tape, slot: usize, runtime: &Runtime) -> Result<()> {
     let name = model.path().file_name().unwrap_or_default().display();
     runtime.progress.stage(&format!("running {name}"), (model.model().blocks.len() * batches.len()) as u64);
-    Runner::new(model).run(batches, tape, slot, &|| runtime.progress.advance(1)).at(model.path())
+    Runner::new(model)
+        .within(model.activation_limit())
+        .run(batches, tape, slot, &|| runtime.progress.advance(1))
+        .at(model.path())
 }
 
 /// Streams every model's head over its final states, and compares each later model with the first.

@@ -46,6 +46,7 @@ pub(crate) struct Sweeps {
     pub flow: Tape,
     /// Under `(tensor, panel)`, the second moments of the gradients at a projection's outputs.
     pub panels: Tape,
+    activation_limit: Option<f32>,
 }
 
 /// The second moments of every projection's inputs.
@@ -64,23 +65,29 @@ impl Sweeps {
         source: &Source,
         corpus: &Corpus,
         backward: bool,
+        activation_limit: Option<f32>,
         memory: u64,
         journal: Option<&Journal>,
         runtime: &Runtime,
     ) -> Result<Self> {
         let saved = journal.map(|journal| journal.load::<(Gathered, [TapeIndex; 3])>(RECORD)).transpose()?;
-        let (gathered, [states, flow, panels]) = saved.flatten().unwrap_or_default();
         let tape = |name, memory, index| match journal {
             Some(journal) => Tape::lasting(memory, &journal.path(name), index),
             None => Tape::new(memory, &runtime.scratch),
         };
-        let mut sweeps = Self {
+        let open = |(gathered, [states, flow, panels]): (Gathered, [TapeIndex; 3])| Self {
             batches: Batch::pack(&corpus.windows, BATCH_ROWS),
             gathered,
             states: tape("states", memory / 2, states),
             flow: tape("flow", if backward { memory / 4 } else { memory }, flow),
             panels: tape("panels", memory / 4, panels),
+            activation_limit,
         };
+        let mut sweeps = open(saved.flatten().unwrap_or_default());
+        if ![&sweeps.states, &sweeps.flow, &sweeps.panels].into_iter().all(Tape::is_intact) {
+            runtime.note("the saved calibration was damaged, so it is done again");
+            sweeps = open(Default::default());
+        }
         let blocks = 0..source.model().blocks.len();
         let there = [Step::Embed].into_iter().chain(blocks.clone().map(Step::Forward)).chain([Step::Heads]);
         let back =
@@ -108,6 +115,11 @@ impl Sweeps {
         Ok(sweeps)
     }
 
+    /// How much of the states, the flow and the panels does not fit in `memory`.
+    pub fn spilled_bytes([states, flow, panels]: [u64; 3], memory: u64) -> u64 {
+        states.saturating_sub(memory / 2) + flow.saturating_sub(memory / 4) + panels.saturating_sub(memory / 4)
+    }
+
     pub fn tokens(&self) -> usize {
         self.batches.last().map_or(0, |batch| batch.span().end)
     }
@@ -123,7 +135,7 @@ impl Sweeps {
     fn take(&mut self, step: Step, source: &Source, corpus: &Corpus, backward: bool, runtime: &Runtime) -> Result<()> {
         let model = source.model();
         let moments = Moments(model, model.tensors().iter().map(|_| Mutex::default()).collect());
-        let runner = Runner::new(source).approximate().observed_by(&moments);
+        let runner = Runner::new(source).approximate().within(self.activation_limit).observed_by(&moments);
         let pass_on = |sweeps: &Self, block, index, states: Matrix| {
             if backward {
                 sweeps.states.put((block, index), states.clone(), Precision::Half)?;

@@ -51,6 +51,17 @@ pub(crate) struct Position {
 }
 
 impl Position {
+    /// Whether all that was saved up to here is still as it was.
+    pub fn is_intact(&self, writer: &Writer, journal: &Journal) -> bool {
+        let model = writer.source.model();
+        let branches = model.blocks[..self.blocks].iter().flat_map(|block| &block.branches);
+        let matrices = branches
+            .flat_map(|branch| branch.inputs.iter().copied().chain(branch.gate.tensor()).chain([branch.output]));
+        let mut written = matrices.chain((self.blocks > 0).then_some(model.embedding)).map(|id| &model[id]);
+        written.all(|tensor| writer.plan.format(tensor).is_none() || writer.is_complete(tensor))
+            && Tape::lasting(0, &journal.path("stream"), self.stream.clone()).is_intact()
+    }
+
     pub fn has_passed(&self, model: &Model, tensor: &Tensor) -> bool {
         tensor.layer.map_or(self.blocks > 0 && tensor.id == model.embedding, |layer| 2 * layer + 2 <= self.blocks)
     }
@@ -77,7 +88,7 @@ pub(crate) fn round_trunk(
     let mut sweep = Sweep {
         writer,
         source: Runner::new(writer.source).approximate(),
-        build: Runner::new(build).approximate(),
+        build: Runner::new(build).approximate().within(writer.plan.dtype.activation_limit()),
         calibration,
         tuning,
         batches: [text.batches.clone(), Batch::pack(&firsts, BATCH_ROWS)].concat(),

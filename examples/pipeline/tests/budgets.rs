@@ -1,5 +1,6 @@
 //! Targets, policies, floors and plans.
 
+use quantloom::gguf::{Gguf, Kind, Writer};
 use serde_json::{Value, json};
 
 use crate::harness::{IMATRIX, MOE, Scratch, assert_noted, fixture, number};
@@ -132,4 +133,32 @@ fn a_constraint_that_applies_to_nothing_is_noted() {
     scratch.write("p.toml", "version = 1\n[[rule]]\nroles = ['expert_up']\nbits = 2\n[[tie]]\nroles = ['attn_q']");
     let planned = scratch.run("plan @qwen3/hf --policy p.toml");
     ["rule 1 applies to no tensor", "tie 1 applies to no tensor"].iter().for_each(|note| assert_noted(&planned, note));
+}
+
+#[test]
+fn a_users_costs_and_solver_are_recorded_and_predict_no_kl() {
+    let (scratch, recipe) = (Scratch::new(), "@qwen3/hf --bpw 4 --tokens 64");
+    assert!(scratch.run(&format!("plan {recipe} --save-costs costs.json"))["predicted_kl"].is_f64());
+    let build = scratch.build("out", &format!("{recipe} --costs costs.json --solver greedy"));
+    let manifest = &build.json["quantloom"];
+    let table: Value = serde_json::from_str(&scratch.read("costs.json")).unwrap();
+    assert_eq!(manifest["allocation"]["costs_sha256"], quantloom::checkpoint::sha256(table.to_string().as_bytes()));
+    assert_eq!(manifest["allocation"]["solver"], "greedy");
+    assert!(manifest["report"]["predicted_kl"].is_null() && manifest["frontier"] == json!([]));
+}
+
+#[test]
+fn floors_come_from_the_newest_ggml_types_too() {
+    let scratch = Scratch::new();
+    let model = Gguf::open(fixture("qwen3/gguf")).unwrap();
+    let kind_of = |name: &str| match name {
+        _ if name.contains("ffn_down") => Kind::Q1_0,
+        _ if name.contains("ffn_gate") => Kind::Q2_0,
+        _ if name.contains("ffn_up") => Kind::NVFP4,
+        _ => Kind::F32,
+    };
+    let table: Vec<_> = model.tensors().iter().map(|t| (t.name.clone(), t.shape.clone(), kind_of(&t.name))).collect();
+    Writer::new(std::fs::File::create(scratch.path("header.gguf")).unwrap(), model.metadata(), &table).unwrap();
+    let floored = scratch.run("plan @qwen3/hf --bits 2 --floors-from header.gguf");
+    assert_eq!(["mlp_down", "mlp_gate", "mlp_up"].map(|role| bits(&floored, role)), [[2; 2], [2; 2], [4; 2]]);
 }

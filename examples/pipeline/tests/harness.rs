@@ -64,7 +64,11 @@ impl Scratch {
 
     /// A model of the geometry in `fixtures/geometry`, whose weights are one hole in a file.
     pub fn hollow(&self, geometry: &str) {
-        let config = self.read(&format!("@geometry/{geometry}.json"));
+        self.hollow_of(geometry, self.read(&format!("@geometry/{geometry}.json")));
+    }
+
+    /// The same for any config.
+    pub fn hollow_of(&self, geometry: &str, config: String) {
         let model = Model::from_config(&serde_json::from_str(&config).unwrap()).unwrap();
         let specs: Vec<_> = model.tensors().iter().map(|t| Spec::new(&t.name, Dtype::BF16, &t.shape)).collect();
         let (bytes, header) =
@@ -90,6 +94,14 @@ impl Scratch {
         command.args(words).current_dir(self.0.path()).env_clear().env("HF_HOME", self.path("hf-home"));
         command.env("HF_ENDPOINT", self.1.as_deref().unwrap_or("none:")).env("HF_TOKEN", "secret");
         command
+    }
+
+    /// Runs the command under a limit of the shell's.
+    pub fn under_ulimit(&self, limit: &str, line: &str) -> Output {
+        let ours = self.command(line);
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &format!("trap '' XFSZ; ulimit {limit}; exec \"$0\" \"$@\"")]);
+        shell.arg(ours.get_program()).args(ours.get_args()).current_dir(self.path("")).output().unwrap()
     }
 
     #[track_caller]

@@ -3,7 +3,7 @@
 use safetensors::Dtype;
 use serde_json::json;
 
-use crate::harness::{Folder, IMATRIX, MOE, Scratch, assert_noted, number};
+use crate::harness::{Folder, IMATRIX, MOE, MOE_HEAD, PROSE, Scratch, Stored, assert_noted, number};
 
 #[test]
 fn every_packed_module_has_the_format_that_its_loader_path_states() {
@@ -82,7 +82,6 @@ fn a_value_past_float16_is_an_error_that_names_the_tensor() {
 fn force_replaces_only_a_model_and_never_the_source() {
     let (scratch, stock) = (Scratch::new(), "--bits 4 --method stock");
     scratch.run(&format!("convert {MOE} -o out {stock}"));
-    scratch.write("out/model-00007-of-00009.safetensors", "stale");
     scratch.refuses(&format!("convert {MOE} -o out {stock}"), &["--force"]);
     scratch.run(&format!("convert {MOE} -o out {stock} --no-mtp --force"));
     assert_eq!(
@@ -100,6 +99,77 @@ fn force_replaces_only_a_model_and_never_the_source() {
     let before = scratch.files("original");
     scratch.refuses(&format!("convert {MOE} -o original {stock} --force"), &["not an MLX build"]);
     assert!(scratch.files("original") == before);
+}
+
+#[test]
+fn a_users_file_is_kept_or_the_run_is_refused() {
+    let scratch = Scratch::new();
+    let convert = format!("convert {MOE} -o out --bits 4 --method stock --no-mtp --force");
+    let graft = format!("graft out --from {MOE_HEAD}");
+    scratch.run(&convert);
+    for name in ["model_lora.safetensors", "vocab.json", "kl.svg"] {
+        scratch.write(&format!("out/{name}"), "mine");
+        let before = scratch.files("out");
+        scratch.refuses(&convert, &[name, "never deleted"]);
+        assert!(scratch.files("out") == before);
+        match name {
+            "model_lora.safetensors" => scratch.refuses(&graft, &[name, "never deleted"]),
+            _ => drop(scratch.run(&graft)),
+        }
+        assert_eq!(scratch.read(&format!("out/{name}")), "mine");
+        std::fs::remove_file(scratch.path("out").join(name)).unwrap();
+    }
+    std::fs::remove_file(scratch.path("out/quantloom.json")).unwrap();
+    scratch.refuses(&convert, &["no quantloom.json", "delete it yourself"]);
+}
+
+#[test]
+fn the_users_files_are_in_the_folder_at_every_moment_of_a_replacement() {
+    let scratch = Scratch::new();
+    let convert = "convert @qwen3/hf -o out --bits 4 --method stock --force";
+    scratch.run(convert);
+    std::fs::create_dir(scratch.path("out/notes")).unwrap();
+    let notes: Vec<String> = (0..200)
+        .map(|number| format!("out/notes/{number}"))
+        .chain((0..200).map(|number| format!("out/{number}")))
+        .collect();
+    notes.iter().for_each(|name| scratch.write(name, "mine"));
+    let folder = || std::os::unix::fs::MetadataExt::ino(&scratch.path("out").metadata().unwrap());
+    let before = folder();
+    let mut child = scratch.command(convert).stdout(std::process::Stdio::null()).spawn().unwrap();
+    while folder() == before {
+        assert!(child.try_wait().unwrap().is_none_or(|status| status.success()));
+    }
+    child.kill().and_then(|()| child.wait()).unwrap();
+    assert!(notes.iter().all(|name| scratch.read(name) == "mine"));
+}
+
+#[test]
+fn a_folder_with_only_finders_file_is_empty() {
+    let scratch = Scratch::new();
+    std::fs::create_dir(scratch.path("out")).unwrap();
+    scratch.write("out/.DS_Store", "view");
+    scratch.run("convert @qwen3/hf -o out --bits 4 --method stock");
+    assert_eq!(scratch.run("verify out")["passed"], true);
+}
+
+#[test]
+fn activations_past_float16_are_refused_wherever_the_model_runs() {
+    let scratch = Scratch::new();
+    let mut model = Folder::llama(&json!({}));
+    for part in ["gate", "up"] {
+        let stored = model.tensors.get_mut(&format!("model.layers.1.mlp.{part}_proj.weight")).unwrap();
+        let values: Vec<f32> = stored.values().iter().map(|value| value * 1024.0).collect();
+        *stored = Stored::f32(&stored.shape, &values);
+    }
+    model.save(&scratch.path("m"));
+    let words = ["layers.1.mlp", "float16", "bf16"];
+    scratch.refuses("convert m -o out --bits 8 --tokens 64 --dtype f16", &words);
+    scratch.refuses("plan m --bpw 8 --tokens 64 --dtype f16", &words);
+    scratch.run("convert m -o narrow --bits 8 --method stock --dtype f16");
+    scratch.refuses(&format!("score m narrow --text {PROSE} --windows 1"), &words);
+    scratch.run("convert m -o wide --bits 8 --tokens 64");
+    scratch.run(&format!("score m wide --text {PROSE} --windows 1"));
 }
 
 #[test]
@@ -148,12 +218,4 @@ fn the_config_states_the_float_type_at_both_levels() {
     let build = Scratch::new().build("out", "@qwen35/hf --bits 4 --method stock --dtype f16");
     assert_eq!(build.config()["text_config"]["dtype"], "float16");
     assert!(!build.config().to_string().contains("bfloat16"));
-}
-
-#[test]
-fn the_memory_that_a_refusal_asks_for_is_enough() {
-    let (scratch, line) = (Scratch::new(), format!("convert {MOE} -o out --bits 4 --tokens 64 --max-memory"));
-    let message = String::from_utf8(scratch.exits(1, &format!("{line} 10MiB")).stderr).unwrap();
-    let needed = message.split_once("needs ").unwrap().1.split(' ').next().unwrap();
-    scratch.run(&format!("{line} {needed}MiB"));
 }
