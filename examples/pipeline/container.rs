@@ -9,7 +9,7 @@ use crate::affine::{self, Format, Packed};
 use crate::arch::{self, Naming, Store, StoreError};
 use crate::checkpoint::{self, BlockScales, Dtype, Reader};
 use crate::gguf::Gguf;
-use crate::{Result, mtp};
+use crate::{Error, Result, mtp};
 
 pub(crate) enum Files {
     Gguf(Gguf),
@@ -37,15 +37,17 @@ impl Container {
 
     /// What is quantized follows from the tensors, never from a config that may describe an earlier life.
     pub fn safetensors(reader: Reader, config: &Value) -> Result<Self> {
-        let quantization = &config["quantization_config"];
+        let quantization = quantization_config(config);
         let block = [
             &quantization["weight_block_size"],
             &quantization["config_groups"]["group_0"]["weights"]["block_structure"],
         ];
         let block = block.into_iter().find_map(|block| serde_json::from_value(block.clone()).ok());
-        let (mut tensors, mut helpers) = (BTreeMap::new(), HashSet::new());
+        let mut tensors = BTreeMap::new();
+        let mut helpers = HashSet::new();
         for (name, entry) in reader.entries() {
-            let (module, mut shape) = (name.strip_suffix(".weight").unwrap_or(name), entry.shape.clone());
+            let module = name.strip_suffix(".weight").unwrap_or(name);
+            let mut shape = entry.shape.clone();
             let coding = match (BlockScales::find(&reader, name, block)?, entry.dtype) {
                 (Some(scales), _) => {
                     helpers.extend([scales.name().to_owned(), format!("{module}.input_scale")]);
@@ -65,6 +67,24 @@ impl Container {
         Ok(Self { files: Files::Safetensors(reader), tensors })
     }
 
+    /// Whether mlx-lm is the runtime that these tensors were saved for.
+    pub fn is_mlx(&self) -> bool {
+        let Files::Safetensors(reader) = &self.files else { return false };
+        reader.is_mlx() || self.tensors.values().any(|(_, coding)| matches!(coding, Coding::Affine(_)))
+    }
+
+    /// Refuses weights that mean something only to the tool that quantized them.
+    pub fn refuse_foreign_quantization(&self, config: &Value) -> Result<()> {
+        let Files::Safetensors(reader) = &self.files else { return Ok(()) };
+        let quantization = quantization_config(config);
+        reader.refuse_foreign_packing(quantization["quant_method"].as_str())?;
+        if quantization["transform_config"]["config_groups"].as_object().is_some_and(|groups| !groups.is_empty()) {
+            let cause = "field \"transform_config\" asks for rotated activations, which MLX lacks";
+            return Err(Error::file(&reader.path_of("").with_file_name("config.json"), cause));
+        }
+        Ok(())
+    }
+
     pub fn paths(&self) -> Vec<&Path> {
         match &self.files {
             Files::Gguf(gguf) => gguf.paths().collect(),
@@ -76,8 +96,10 @@ impl Container {
     pub fn all_paths(&self) -> Vec<PathBuf> {
         let weights = self.paths().into_iter().map(Path::to_owned);
         let Files::Safetensors(reader) = &self.files else { return weights.collect() };
-        let beside = checkpoint::files::SIDE_FILES.map(|name| reader.path_of("").with_file_name(name));
-        weights.chain(beside.into_iter().filter(|path| path.is_file())).collect()
+        let beside = |name| reader.path_of("").with_file_name(name);
+        let side_files = checkpoint::files::SIDE_FILES.map(beside);
+        let templates = templates_in(&beside("additional_chat_templates"));
+        weights.chain(side_files.into_iter().chain(templates).filter(|path| path.is_file())).collect()
     }
 
     /// The stored size of everything outside the MTP head.
@@ -90,6 +112,24 @@ impl Container {
     }
 }
 
+fn quantization_config(config: &Value) -> &Value {
+    config.get("quantization_config").unwrap_or(&config["text_config"]["quantization_config"])
+}
+
+/// The chat templates in a folder that need not exist, in the order of their names.
+fn templates_in(folder: &Path) -> Vec<PathBuf> {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    let mut paths: Vec<PathBuf> = entries.map(|entry| entry.path()).filter(|path| is_named(path, "jinja")).collect();
+    paths.sort();
+    paths
+}
+
+/// Whether a file has this extension, and is not the `._*` file that macOS keeps beside one that does.
+pub(crate) fn is_named(path: &Path, extension: &str) -> bool {
+    let is_shadow = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"._"));
+    !is_shadow && path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
+}
+
 /// Whether a stored name belongs to the MTP head of a model whose trunk has `layers` layers.
 pub(crate) fn is_head_tensor(name: &str, layers: usize) -> bool {
     let block = name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse::<usize>().ok());
@@ -100,7 +140,8 @@ pub(crate) fn is_head_tensor(name: &str, layers: usize) -> bool {
 fn affine_format(reader: &Reader, config: &Value, module: &str, shape: &mut [usize]) -> Result<Format, StoreError> {
     let (bits, group) =
         arch::module_quantization(config, module).map_err(|error| format!("is packed, but config.json's {error}"))?;
-    let (format, mut groups) = (Format::new(bits, group)?, shape.to_vec());
+    let format = Format::new(bits, group)?;
+    let mut groups = shape.to_vec();
     let (Some(words), Some(columns)) = (groups.last_mut(), shape.last_mut()) else { return Err("has no rows".into()) };
     *columns = *words * 32 / bits;
     let whole = format.words(*columns) == *words && columns.is_multiple_of(group);

@@ -8,9 +8,10 @@ use serde_json::{Value, json};
 
 use crate::arch::Weights;
 use crate::companions::Companions;
-use crate::container::{Coding, Container, Files, is_head_tensor};
+use crate::container::{Coding, Container, Files};
+use crate::error::At;
 use crate::gguf::{self, Gguf};
-use crate::source::{is_safetensors, open_container};
+use crate::source::{Opened, is_safetensors};
 use crate::verify::head_problems;
 use crate::{Head, Result, Runtime, Source, Statistics};
 
@@ -48,7 +49,7 @@ pub struct TypeCount {
 /// If the files are none of those, or are missing, truncated or malformed.
 pub fn inspect(path: &Path) -> Result<Inspection> {
     let container = match is_safetensors(path) {
-        true => open_container(path)?.1,
+        true => Opened::at(path, &Runtime::default())?.container,
         false if path.is_file() && !gguf::is_gguf(path) => return imatrix(path),
         false => Container::gguf(Gguf::open(path)?),
     };
@@ -61,15 +62,13 @@ pub fn inspect(path: &Path) -> Result<Inspection> {
             (Files::Safetensors(reader), _) => reader.entries()[name].dtype.to_string(),
         };
         let count = found.types.entry(stored).or_default();
-        *count = TypeCount {
-            tensors: count.tensors + 1,
-            parameters: count.parameters + shape.iter().product::<usize>() as u64,
-        };
+        count.tensors += 1;
+        count.parameters += shape.iter().product::<usize>() as u64;
     }
     found.kind = match &container.files {
         Files::Gguf(gguf) if gguf.metadata().get("general.type") == Some(&"imatrix".into()) => return imatrix(path),
         Files::Gguf(_) => "gguf",
-        Files::Safetensors(reader) if reader.metadata("format") == Some("mlx") => {
+        Files::Safetensors(reader) if reader.is_mlx() => {
             found.problems = head_problems(reader)?;
             "mlx"
         }
@@ -77,27 +76,40 @@ pub fn inspect(path: &Path) -> Result<Inspection> {
     };
     match Source::open(path, &Head::Keep, &Runtime::default()) {
         Ok(source) => {
-            let model = source.model();
-            let facts = json!({
-                "architecture": model.model_type, "layers": model.layers, "hidden": model.hidden,
-                "vocabulary": model.vocabulary, "experts": model.trunk().map(|tensor| tensor.experts()).max().filter(|&n| n > 1),
-                "tied": model.head == model.embedding, "parameters": model.parameters(),
-                "bpw": model.bits_per_weight(source.trunk_bytes()),
-                "mtp_head": container.tensors.keys().any(|name| is_head_tensor(name, model.layers)),
-            });
-            found.facts = facts.as_object().cloned().unwrap_or_default();
-            found
-                .problems
-                .extend(Companions::of(&source).err().map(|error| format!("it cannot be converted: {error}")));
+            found.facts = model_facts(&source);
+            if let Err(error) = Companions::of(&source) {
+                found.problems.push(format!("it cannot be converted: {error}"));
+            }
         }
         Err(error) => found.problems.push(format!("it cannot be converted by itself: {error}")),
     }
     Ok(found)
 }
 
+fn model_facts(source: &Source) -> serde_json::Map<String, Value> {
+    let model = source.model();
+    let experts = model.trunk().map(|tensor| tensor.experts()).max().filter(|&count| count > 1);
+    into_facts(json!({
+        "architecture": model.model_type,
+        "layers": model.layers,
+        "hidden": model.hidden,
+        "vocabulary": model.vocabulary,
+        "experts": experts,
+        "tied": model.is_tied(),
+        "parameters": model.parameters(),
+        "bpw": model.bits_per_weight(source.trunk_bytes()),
+        "mtp_head": model.mtp.is_some(),
+    }))
+}
+
+fn into_facts(object: Value) -> serde_json::Map<String, Value> {
+    object.as_object().cloned().unwrap_or_default()
+}
+
 fn imatrix(path: &Path) -> Result<Inspection> {
     let statistics = Statistics::open(path)?;
-    let (mut tokens, mut cold) = (0.0f32, BTreeMap::new());
+    let mut tokens = 0.0f32;
+    let mut cold = BTreeMap::new();
     for name in statistics.entries() {
         let counts = statistics.entry(name)?.map(|entry| entry.counts().to_vec()).unwrap_or_default();
         tokens = counts.iter().copied().fold(tokens, f32::max);
@@ -105,10 +117,13 @@ fn imatrix(path: &Path) -> Result<Inspection> {
         cold.extend((!unused.is_empty()).then_some((name, unused)));
     }
     let modern = gguf::is_gguf(path);
-    let facts = json!({
-        "layout": if modern { "gguf" } else { "legacy" }, "entries": statistics.entries().count(),
-        "tokens": modern.then_some(tokens as u64), "sensitivity": statistics.has_sensitivity(), "cold_experts": modern.then_some(cold),
-    });
-    let (bytes, facts) = (path.metadata().map_or(0, |file| file.len()), facts.as_object().cloned().unwrap_or_default());
+    let facts = into_facts(json!({
+        "layout": if modern { "gguf" } else { "legacy" },
+        "entries": statistics.entries().count(),
+        "tokens": modern.then_some(tokens as u64),
+        "sensitivity": statistics.has_sensitivity(),
+        "cold_experts": modern.then_some(cold),
+    }));
+    let bytes = path.metadata().at(path)?.len();
     Ok(Inspection { kind: "imatrix", files: 1, bytes, facts, ..Inspection::default() })
 }

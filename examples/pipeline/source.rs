@@ -7,10 +7,12 @@ use serde_json::Value;
 
 use crate::arch::{self, Bound, Model, TensorId, Weights};
 use crate::checkpoint::{self, Reader};
-use crate::container::{Container, Files, is_head_tensor};
-use crate::error::At;
+use crate::container::{Container, is_head_tensor, is_named};
+use crate::error::{At, abridged};
 use crate::gguf::Gguf;
 use crate::{Error, Result, Runtime, mtp};
+
+const CONFIG: &str = "config.json";
 
 /// Where a model's MTP head comes from.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -20,7 +22,7 @@ pub enum Head {
     Keep,
     /// Nowhere.
     Drop,
-    /// Another GGUF or folder, which must hold one.
+    /// Another GGUF, safetensors file or folder, which must hold one.
     From(PathBuf),
 }
 
@@ -36,37 +38,80 @@ pub struct Source {
 
 /// Whether `path` is a safetensors folder or a file of one. A folder that holds no GGUF is taken for one too.
 pub(crate) fn is_safetensors(path: &Path) -> bool {
-    let named =
-        |path: &Path, ending: &str| path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(ending));
-    let holds =
-        |ending| path.read_dir().is_ok_and(|entries| entries.flatten().any(|entry| named(&entry.path(), ending)));
-    if path.is_dir() {
-        holds("safetensors") || !holds("gguf")
-    } else {
-        named(path, "safetensors") || named(path, "json")
+    if !path.is_dir() {
+        return is_named(path, "safetensors") || is_named(path, "json");
+    }
+    let holds = |ending| path.read_dir().into_iter().flatten().flatten().any(|entry| is_named(&entry.path(), ending));
+    holds("safetensors") || !holds("gguf")
+}
+
+/// Tensors and their config, before any model is looked for in them.
+pub(crate) struct Opened {
+    /// The GGUF, or the folder that holds the config.
+    pub path: PathBuf,
+    pub container: Container,
+    pub config: Value,
+}
+
+impl Opened {
+    pub fn at(path: &Path, runtime: &Runtime) -> Result<Self> {
+        if is_safetensors(path) { Self::safetensors(path, runtime) } else { Self::gguf(path, runtime) }
+    }
+
+    fn safetensors(path: &Path, runtime: &Runtime) -> Result<Self> {
+        let is_folder = path.metadata().at(path)?.is_dir();
+        let folder = if is_folder { path.to_owned() } else { Path::new(".").join(path).with_file_name("") };
+        // A folder without a model is refused for that, and not for lacking a config.
+        let config = read_config(&folder);
+        let named = path.file_name().and_then(|name| name.to_str()).filter(|_| !is_folder);
+        let named = named.filter(|name| !name.ends_with(".json") || name.ends_with(".index.json"));
+        let chosen = named.or_else(|| config.as_ref().ok()?["transformers_weights"].as_str());
+        let note = |text| runtime.note(format!("{}: {text}", folder.display()));
+        let reader = Reader::open_model(&folder, chosen, mtp::is_head_tensor, note)?;
+        let config = config?;
+        Ok(Self { container: Container::safetensors(reader, &config)?, path: folder, config })
+    }
+
+    fn gguf(path: &Path, runtime: &Runtime) -> Result<Self> {
+        let gguf = Gguf::open(path)?;
+        // The vocabulary is large, and the config needs it only to count it where there is no embedding.
+        let counted = gguf.tensor("token_embd.weight").is_none();
+        let metadata = gguf_metadata(&gguf, |key| counted || !key.starts_with("tokenizer.") || key.ends_with("_id"));
+        let container = Container::gguf(gguf);
+        let config = arch::config_from_gguf(&metadata, &container).at(path)?;
+        let ignored = arch::ignored_gguf_keys(&metadata);
+        if !ignored.is_empty() {
+            runtime.note(format!("{}: ignored, as in llama.cpp: {}", path.display(), abridged(&ignored)));
+        }
+        Ok(Self { path: path.to_owned(), container, config })
+    }
+
+    /// One safetensors file without the rest of its model. `fallback` serves where no config lies beside it.
+    fn lone_file(path: &Path, fallback: &Value) -> Result<Self> {
+        let folder = Path::new(".").join(path).with_file_name("");
+        let config = if folder.join(CONFIG).exists() { read_config(&folder)? } else { fallback.clone() };
+        Ok(Self { path: path.to_owned(), container: Container::safetensors(Reader::open(path)?, &config)?, config })
+    }
+
+    fn has_head(&self, layers: usize) -> bool {
+        self.container.tensors.keys().any(|name| is_head_tensor(name, layers))
+    }
+
+    /// The model of the config, with a head or without, whatever the config declares.
+    fn describe(&self, head: bool) -> Result<Model> {
+        let mut config = self.config.clone();
+        if !head {
+            mtp::remove_from_config(&mut config);
+        } else if mtp::declared_layers(&config) <= 1 {
+            mtp::graft_config(&mut config, &[]);
+        }
+        let read = if self.container.is_mlx() { Model::from_mlx_config } else { Model::from_config };
+        read(&config).at(&self.path)
     }
 }
 
-/// The tensors and config at `path`, and the path that stands for them.
-pub(crate) fn open_container(path: &Path) -> Result<(PathBuf, Container, Value)> {
-    if is_safetensors(path) {
-        let folder = if path.metadata().at(path)?.is_dir() {
-            path.to_owned()
-        } else {
-            Path::new(".").join(path).with_file_name("")
-        };
-        let reader = Reader::open(&folder)?;
-        let config: serde_json::Map<_, _> = checkpoint::files::read_json(&folder.join("config.json"))?;
-        let config = Value::from(config);
-        return Ok((folder, Container::safetensors(reader, &config)?, config));
-    }
-    let gguf = Gguf::open(path)?;
-    // The vocabulary is large, and the config needs it only to count it where there is no embedding.
-    let counted = gguf.tensor("token_embd.weight").is_none();
-    let metadata = gguf_metadata(&gguf, |key| counted || !key.starts_with("tokenizer.") || key.ends_with("_id"));
-    let container = Container::gguf(gguf);
-    let config = arch::config_from_gguf(&metadata, &container).at(path)?;
-    Ok((path.to_owned(), container, config))
+fn read_config(folder: &Path) -> Result<Value> {
+    Ok(checkpoint::files::read_json::<serde_json::Map<_, _>>(&folder.join(CONFIG))?.into())
 }
 
 /// The metadata whose keys `keep` accepts, as a JSON object.
@@ -75,57 +120,71 @@ pub(crate) fn gguf_metadata(gguf: &Gguf, keep: impl Fn(&str) -> bool) -> Value {
     kept.map(|(key, value)| (key.clone(), serde_json::json!(value))).collect()
 }
 
-/// The model of `config`, with a head or without, whatever the config declares.
-fn describe(config: &Value, head: bool) -> Result<Model, arch::Error> {
-    let mut config = config.clone();
-    if !head {
-        mtp::remove_from_config(&mut config);
-    } else if mtp::declared_layers(&config) <= 1 {
-        mtp::graft_config(&mut config, &[]);
-    }
-    Model::from_config(&config)
-}
-
 impl Source {
-    /// Opens a GGUF (a file, any shard, or their folder) or a safetensors folder, quantized by MLX or not.
+    /// Opens a GGUF (a file, any shard, or their folder) or a safetensors folder, quantized by MLX or not. It is read
+    /// as its own runtime reads it: llama.cpp, transformers or mlx-lm.
     ///
     /// # Errors
-    /// If a file is missing, truncated or malformed, the architecture or a tensor is unknown, a tensor is missing or
-    /// has another shape than the config implies, or [`Head::From`] names something without a fitting head.
+    /// If a file is missing, truncated or malformed, the architecture is unknown, a field or a tensor makes the runtime
+    /// compute what mlx-lm cannot, a tensor is missing or has another shape than the config implies, or
+    /// [`Head::From`] names something without a fitting head.
     pub fn open(path: impl AsRef<Path>, head: &Head, runtime: &Runtime) -> Result<Self> {
-        let (path, mut container, config) = open_container(path.as_ref())?;
-        let (trunk, declared) = (describe(&config, false).at(&path)?, mtp::declared_layers(&config) > 0);
-        let stored = container.tensors.keys().any(|name| is_head_tensor(name, trunk.layers));
-        if *head != Head::Keep && (declared || matches!(container.files, Files::Safetensors(_))) {
-            container.tensors.retain(|name, _| !is_head_tensor(name, trunk.layers));
+        let mut opened = Opened::at(path.as_ref(), runtime)?;
+        opened.container.refuse_foreign_quantization(&opened.config)?;
+        let mut model = opened.describe(false)?;
+        let layers = model.layers;
+        let declared = mtp::declared_layers(&opened.config) > 0;
+        let mut notes = Vec::new();
+        if *head != Head::Keep {
+            // A block past the last one is a head only if the GGUF says so.
+            let is_dropped = |name: &str| is_head_tensor(name, layers) && (declared || mtp::is_head_tensor(name));
+            opened.container.tensors.retain(|name, _| !is_dropped(name));
+        } else if opened.has_head(layers) {
+            model = opened.describe(true)?;
+        } else if declared {
+            notes
+                .push("the config declares an MTP head, but there are no tensors for it, so the model has none".into());
         }
-        if *head == Head::Keep && declared && !stored {
-            runtime.note(format!(
-                "{}: the config declares an MTP head, but there are no tensors for it, so the model has none",
-                path.display()
-            ));
+
+        let Opened { path, container, config } = opened;
+        let has_head = model.mtp.is_some();
+        let trunk = Bound::new(model, container).map_err(|error| match &error {
+            arch::Error::Tensor { name, .. } if has_head && is_head_tensor(name, layers) => {
+                Error::file(&path, format!("{error}; --no-mtp leaves the head out"))
+            }
+            _ => Error::file(&path, error),
+        })?;
+        notes.extend_from_slice(&trunk.model().remarks);
+        if let unused @ [_, ..] = trunk.unused_tensors() {
+            notes.push(format!("dropped, since the model's own runtime does not use them: {}", abridged(unused)));
         }
-        let model = if *head == Head::Keep && stored { describe(&config, true).at(&path)? } else { trunk };
-        let trunk = Bound::new(model, container).at(&path)?;
+        notes.iter().for_each(|note| runtime.note(format!("{}: {note}", path.display())));
+
         let mut source = Self { path, config, trunk, separate_head: None };
         if let Head::From(other) = head {
-            source.separate_head = Some(source.open_head(other)?);
+            source.separate_head = Some(source.open_head(other, runtime)?);
         }
         Ok(source)
     }
 
-    fn open_head(&self, path: &Path) -> Result<(PathBuf, Bound<Container>)> {
-        let (path, container, config) = open_container(path)?;
-        let (model, theirs) = (describe(&self.config, true).at(&self.path)?, describe(&config, false).at(&path)?);
+    fn open_head(&self, path: &Path, runtime: &Runtime) -> Result<(PathBuf, Bound<Container>)> {
+        let opened = match Opened::at(path, runtime) {
+            Err(_) if path.is_file() && is_named(path, "safetensors") => Opened::lone_file(path, &self.config)?,
+            opened => opened?,
+        };
+        let model = self.trunk.model().with_mtp().at(&self.path)?;
         if model.mtp.is_none() {
             return Err(Error::file(&self.path, format!("a {} model cannot have an MTP head", model.model_type)));
         }
-        if !container.tensors.keys().any(|name| is_head_tensor(name, theirs.layers)) {
-            return Err(Error::file(&path, "it holds no MTP head"));
+        let their_layers = opened.config["num_hidden_layers"].as_u64().map_or(model.layers, |layers| layers as usize);
+        if !opened.has_head(their_layers) {
+            return Err(Error::file(path, "it holds no MTP head"));
         }
-        let head =
-            Bound::mtp_only(model, container).map_err(|error| format!("its MTP head does not fit this model: {error}"));
-        Ok((path.clone(), head.at(&path)?))
+        opened.container.refuse_foreign_quantization(&opened.config)?;
+        match Bound::mtp_only(model, opened.container) {
+            Ok(head) => Ok((opened.path, head)),
+            Err(error) => Err(Error::file(path, format!("its MTP head does not fit this model: {error}"))),
+        }
     }
 
     /// A build that is still being written.

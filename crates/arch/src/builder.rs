@@ -2,16 +2,15 @@
 
 use serde_json::Value;
 
-use crate::architectures::Architecture;
 use crate::fields::Fields;
+use crate::settings::head_dim;
 use crate::tensor::{Form, Joined, Order};
-use crate::{Attention, Branch, Core, Error, Gate, Model, Role, Rope, Router, Scoring, Tensor, TensorId};
+use crate::{Attention, Block, Branch, Core, Error, Gate, Model, Role, Rope, Router, Scoring, Tensor, TensorId};
 
-const MAX_LAYERS: usize = 1024;
 const MAX_EXPERTS: usize = 4096;
 
 pub(crate) struct Builder<'a> {
-    /// The text model's config.
+    /// The text model's settled fields.
     pub config: Fields<'a>,
     pub model: Model,
     /// How this architecture stores the norms made by [`norm`](Self::norm).
@@ -56,10 +55,10 @@ impl ExpertNames {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(architecture: &Architecture, whole: &'a Value) -> Result<Self, Error> {
-        let config = Fields::new(whole.get("text_config").unwrap_or(whole));
+    pub fn new(model_type: &'static str, fields: &'a Value) -> Result<Self, Error> {
+        let config = Fields::new(fields);
         let model = Model {
-            model_type: architecture.model_type,
+            model_type,
             hidden: config.size("hidden_size")?,
             vocabulary: config.size("vocab_size")?,
             layers: config.size("num_hidden_layers")?,
@@ -69,20 +68,14 @@ impl<'a> Builder<'a> {
             logit_scale: 1.0,
             ..Model::default()
         };
-        config.require(model.layers <= MAX_LAYERS, "num_hidden_layers", "passes the limit of 1024")?;
-        config.require(config.get("hidden_act").is_none_or(|act| act == "silu"), "hidden_act", "must be \"silu\"")?;
-        let tied = config.flag_or("tie_word_embeddings", Fields::new(whole).flag_or("tie_word_embeddings", false)?)?;
+        let tied = config.flag_or("tie_word_embeddings", false)?;
         Ok(Self { config, model, norm_form: Form::Plain, tied, scope: Scope::default() })
-    }
-
-    /// Has a build's config state this field, for mlx-lm has no default for it.
-    pub fn spell_out(&mut self, field: &str, value: impl Into<Value>) {
-        self.model.spelled_out.insert(field.to_owned(), value.into());
     }
 
     fn enter(&mut self, prefix: Prefix, path: &str, layer: Option<usize>) {
         let gguf = layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default();
-        let (hf, mlx) = (format!("{}{path}", prefix.hf), format!("{}{path}", prefix.mlx));
+        let hf = format!("{}{path}", prefix.hf);
+        let mlx = format!("{}{path}", prefix.mlx);
         self.scope = Scope { gguf, hf, mlx, layer, mtp: false };
     }
 
@@ -97,9 +90,9 @@ impl<'a> Builder<'a> {
         &mut self,
         body: Prefix,
         head: Prefix,
-        mut layer: impl FnMut(&mut Self, usize) -> Result<[crate::Block; 2], Error>,
+        mut layer: impl FnMut(&mut Self, usize) -> Result<[Block; 2], Error>,
     ) -> Result<(), Error> {
-        let (vocabulary, hidden) = (self.model.vocabulary, self.model.hidden);
+        let Model { vocabulary, hidden, .. } = self.model;
         self.enter(body, "", None);
         let role = if self.tied { Role::Head } else { Role::Embedding };
         self.model.embedding = self.matrix("token_embd", "embed_tokens", role, vocabulary, hidden).id;
@@ -120,9 +113,9 @@ impl<'a> Builder<'a> {
 
     /// A tensor whose names are complete as given.
     pub fn tensor(&mut self, gguf: &str, name: &str, role: Role, shape: &[usize]) -> &mut Tensor {
-        let (scope, id) = (&self.scope, self.model.tensors.len());
-        self.model.tensors.push(Tensor {
-            id,
+        let scope = &self.scope;
+        self.model.tensors.push_mut(Tensor {
+            id: self.model.tensors.len(),
             name: format!("{}{name}", scope.mlx),
             gguf_name: format!("{}{gguf}", scope.gguf),
             shape: shape.to_vec(),
@@ -131,15 +124,14 @@ impl<'a> Builder<'a> {
             mtp: scope.mtp,
             keep_f32: false,
             bias: None,
-            hf_name: self.scope.hf.clone() + name,
+            hf_name: format!("{}{name}", scope.hf),
             form: Form::Plain,
             gguf_rows: Order::Same,
             gguf_columns: Order::Same,
             gguf_joined: None,
             hf_joined: None,
             hf_per_expert: None,
-        });
-        &mut self.model.tensors[id]
+        })
     }
 
     pub fn hf_name(&self, name: &str) -> String {
@@ -184,23 +176,25 @@ impl<'a> Builder<'a> {
         for &id in branch.inputs.iter().chain([&branch.output]) {
             let weight = self.model[id].clone();
             let local = |name: &str, prefix: &str| name[prefix.len()..].replace(".weight", ".bias");
-            let (gguf, name) = (local(&weight.gguf_name, &self.scope.gguf), local(&weight.name, &self.scope.mlx));
+            let gguf = local(&weight.gguf_name, &self.scope.gguf);
+            let name = local(&weight.name, &self.scope.mlx);
             let bias = self.tensor(&gguf, &name, Role::Small, &[weight.rows()]);
             bias.gguf_columns = weight.gguf_rows;
+            bias.form = Form::Bias;
             self.model.tensors[id].bias = Some(bias.id);
         }
         Ok(())
     }
 
     /// Plain attention with RoPE, as the config states it.
-    pub fn attention_settings(&self, default_theta: Option<f64>) -> Result<Attention, Error> {
+    pub fn attention_settings(&self) -> Result<Attention, Error> {
         let config = self.config;
         let heads = config.size("num_attention_heads")?;
-        let kv_heads = config.size_or("num_key_value_heads", heads)?;
+        let kv_heads = config.size("num_key_value_heads")?;
         config.require(heads.is_multiple_of(kv_heads), "num_key_value_heads", "must divide num_attention_heads")?;
-        let head_dim = config.size_or("head_dim", self.model.hidden / heads)?;
-        config.require(head_dim <= 4096, "head_dim", "passes the limit of 4096")?;
-        let (rope, scale) = (Some(Rope::from_config(config, head_dim, default_theta)?), (head_dim as f32).powf(-0.5));
+        let head_dim = head_dim(config)?;
+        let rope = Some(Rope::from_config(config, head_dim)?);
+        let scale = (head_dim as f32).powf(-0.5);
         Ok(Attention { heads, kv_heads, head_dim, scale, rope, window: None, qk_norms: None, gated: false })
     }
 
@@ -213,7 +207,8 @@ impl<'a> Builder<'a> {
     /// `interleaved` says that GGUF interleaves the rotary halves of q and k.
     pub fn attention(&mut self, attention: Attention, interleaved: bool) -> Result<Branch, Error> {
         let hidden = self.model.hidden;
-        let (width, kv_width) = (attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim);
+        let width = attention.heads * attention.head_dim;
+        let kv_width = attention.kv_heads * attention.head_dim;
         let q_rows = if attention.gated { 2 * width } else { width };
         let inputs = [("q", Role::AttnQ, q_rows), ("k", Role::AttnK, kv_width), ("v", Role::AttnV, kv_width)].map(
             |(x, role, rows)| {
@@ -259,14 +254,15 @@ impl<'a> Builder<'a> {
         scoring: Scoring,
         bias: Option<TensorId>,
     ) -> Result<Branch, Error> {
-        let (config, module) = (self.config, names.module);
-        let (count, width, top_k) =
-            (config.size(count_key)?, config.size(width_key)?, config.size("num_experts_per_tok")?);
+        let config = self.config;
+        let count = config.size(count_key)?;
+        let width = config.size(width_key)?;
+        let top_k = config.size("num_experts_per_tok")?;
         config.require(count <= MAX_EXPERTS, count_key, "passes the limit of 4096")?;
         config.require(top_k <= count, "num_experts_per_tok", "is more than there are experts")?;
-        let tensor = self
-            .matrix("ffn_gate_inp", &format!("{module}.{}", names.router), Role::Router, count, self.model.hidden)
-            .id;
+        let module = names.module;
+        let router = format!("{module}.{}", names.router);
+        let tensor = self.matrix("ffn_gate_inp", &router, Role::Router, count, self.model.hidden).id;
         let roles = [Role::ExpertGate, Role::ExpertUp, Role::ExpertDown];
         let branch = self.swiglu("_exps", &format!("{module}.switch_mlp"), roles, &[count], width);
         self.may_join("ffn_gate_up_exps", &branch.inputs);
@@ -276,8 +272,8 @@ impl<'a> Builder<'a> {
             ("down", branch.output, names.fused_down, 0, self.model.hidden),
         ];
         for (x, id, fused, first, rows) in parts {
-            let (name, before) =
-                (self.hf_name(&format!("{module}.{fused}")), self.hf_name(&format!("{module}.experts.")));
+            let name = self.hf_name(&format!("{module}.{fused}"));
+            let before = self.hf_name(&format!("{module}.experts."));
             self.model.tensors[id].hf_joined = Some(Joined { name, first, rows });
             self.model.tensors[id].hf_per_expert = Some((before, format!(".{x}_proj.weight")));
         }

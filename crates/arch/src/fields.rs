@@ -62,6 +62,19 @@ impl<'a> Fields<'a> {
         self.whole(key, 1, Some(default))
     }
 
+    /// A size that GGUF may give once or for each layer. Layers that lack the part have a zero.
+    pub fn layer_size(self, key: &str) -> Result<Option<usize>, Error> {
+        let Some(value) = self.get(key) else { return Ok(None) };
+        let Some(layers) = value.as_array() else { return self.size(key).map(Some) };
+        let mut stated = layers.iter().filter(|&size| size != 0);
+        let first = stated.next();
+        self.require(stated.all(|size| Some(size) == first), key, "differs between layers, which MLX cannot express")?;
+        match first.and_then(Value::as_u64).filter(|size| *size <= MAX_SIZE) {
+            Some(size) => Ok(Some(size as usize)),
+            None => Err(self.error(key, format!("must list a whole number from 1 to {MAX_SIZE}"))),
+        }
+    }
+
     /// Zero if absent.
     pub fn count(self, key: &str) -> Result<usize, Error> {
         self.whole(key, 0, Some(0))
@@ -75,12 +88,27 @@ impl<'a> Fields<'a> {
         self.real_or(key, None)
     }
 
+    /// A positive number that both runtimes take for absent when it is zero.
+    pub fn nonzero_or(self, key: &str, default: f64) -> Result<f64, Error> {
+        if self.get(key).is_some_and(|value| value == 0.0) { Ok(default) } else { self.real_or(key, default) }
+    }
+
+    /// A number of either sign.
+    pub fn number_or(self, key: &str, default: f64) -> Result<f64, Error> {
+        self.typed(key, Some(default), "a number", Value::as_f64)
+    }
+
     pub fn flag_or(self, key: &str, default: bool) -> Result<bool, Error> {
         self.typed(key, Some(default), "true or false", Value::as_bool)
     }
 
     pub fn text(self, key: &str) -> Result<&'a str, Error> {
         self.typed(key, None, "a string", Value::as_str)
+    }
+
+    /// Empty if absent.
+    pub fn list_or_empty(self, key: &str) -> Result<&'a [Value], Error> {
+        if self.get(key).is_some() { self.list(key) } else { Ok(&[]) }
     }
 
     pub fn list(self, key: &str) -> Result<&'a [Value], Error> {

@@ -1,23 +1,29 @@
 #![doc = include_str!("../README.md")]
 
+mod architecture;
 mod architectures;
 mod bind;
 mod builder;
 mod config;
+mod custom_code;
+mod describe;
 mod fields;
 mod graph;
 mod model;
 mod rope;
+mod settings;
+mod store;
 mod tensor;
 mod tokenizer;
 mod weights;
 
-pub use bind::{Bound, Naming, Store};
-pub use config::{config_from_gguf, mlx_config, module_quantization, set_quantization};
+pub use bind::Bound;
+pub use config::{config_from_gguf, ignored_gguf_keys, mlx_config, module_quantization, set_quantization};
 pub use graph::{Attention, Block, Branch, Core, Delta, Gate, MtpHead, Router, Scoring};
 pub use model::Model;
 pub use rope::Rope;
 pub use serde_json;
+pub use store::{Naming, Store};
 pub use tensor::{Role, Tensor, TensorId};
 pub use tokenizer::*;
 pub use weights::{InMemory, Weights};

@@ -2,8 +2,8 @@ use std::ops::Index;
 
 use serde_json::Value;
 
-use crate::builder::Builder;
-use crate::{Block, Branch, Core, Error, Gate, MtpHead, Role, Tensor, TensorId, architectures};
+use crate::settings::Reading;
+use crate::{Block, Branch, Core, Gate, MtpHead, Role, Tensor, TensorId};
 
 /// A network's tensors and how they connect.
 #[derive(Clone, Debug, Default)]
@@ -37,24 +37,15 @@ pub struct Model {
     pub head: TensorId,
     /// The multi-token prediction head.
     pub mtp: Option<MtpHead>,
+    /// Where the config's own runtime reads it otherwise than its author may expect.
+    pub remarks: Vec<String>,
     pub(crate) tensors: Vec<Tensor>,
-    /// Config fields that mlx-lm needs and a source may leave to their defaults.
-    pub(crate) spelled_out: serde_json::Map<String, Value>,
+    /// The settled fields that the model was described from.
+    pub(crate) fields: Value,
+    pub(crate) reading: Reading,
 }
 
 impl Model {
-    /// Describes the model of a Hugging Face or MLX `config.json`, with the MTP head that it declares.
-    ///
-    /// # Errors
-    /// [`Error::Architecture`] for an unknown `model_type`. [`Error::Field`] if a field that changes the numbers is
-    /// missing, unsupported or inconsistent, a size passes 2^20, or there are more than 1024 layers.
-    pub fn from_config(config: &Value) -> Result<Self, Error> {
-        let architecture = architectures::by_model_type(config)?;
-        let mut builder = Builder::new(architecture, config)?;
-        (architecture.describe)(&mut builder)?;
-        Ok(builder.model)
-    }
-
     /// The trunk's tensors in the order that a forward pass meets them, then the MTP head's.
     pub fn tensors(&self) -> &[Tensor] {
         &self.tensors
@@ -63,6 +54,11 @@ impl Model {
     /// The trunk's tensors.
     pub fn trunk(&self) -> impl Iterator<Item = &Tensor> {
         self.tensors.iter().filter(|tensor| !tensor.mtp)
+    }
+
+    /// Whether the embedding is the head too.
+    pub fn is_tied(&self) -> bool {
+        self.head == self.embedding
     }
 
     /// The trunk's parameter count.
@@ -112,7 +108,10 @@ impl Model {
     pub fn input_norm(&self, tensor: TensorId) -> Option<TensorId> {
         let reads = |branch: &Branch| branch.inputs.contains(&tensor) || branch.gate.tensor() == Some(tensor);
         let block = self.all_blocks().find(|block| block.branches.iter().any(reads));
-        block.map(|block| block.norm).or((tensor == self.head).then_some(self.final_norm))
+        match block {
+            Some(block) => Some(block.norm),
+            None => (tensor == self.head).then_some(self.final_norm),
+        }
     }
 
     /// Experts over experts per token, or 1 for a dense model.

@@ -107,6 +107,8 @@ pub struct Tensor {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Form {
     Plain,
+    /// A GGUF may leave it out, and llama.cpp then adds nothing.
+    Bias,
     /// Hugging Face stores the multiplier minus one.
     ShiftedNorm,
     /// GGUF stores `-exp(value)`.

@@ -67,8 +67,10 @@ impl BlockScales {
     /// # Errors
     /// If the scales cannot be read.
     pub fn apply(&self, reader: &Reader, start: usize, values: &mut [f32]) -> Result<(), Error> {
-        let ([rows, columns], [block_rows, block_columns]) = (self.matrix, self.block);
-        let (mut scales, mut loaded) = (vec![0.0; columns.div_ceil(block_columns)], None);
+        let [rows, columns] = self.matrix;
+        let [block_rows, block_columns] = self.block;
+        let mut scales = vec![0.0; columns.div_ceil(block_columns)];
+        let mut loaded = None;
         for (row, values) in (start / columns..).zip(values.chunks_mut(columns)) {
             let scale_row = row / rows * rows.div_ceil(block_rows) + row % rows / block_rows;
             if loaded.replace(scale_row) != Some(scale_row) {

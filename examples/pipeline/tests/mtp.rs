@@ -2,7 +2,9 @@
 
 use serde_json::json;
 
-use crate::harness::{DENSE, Expected, Folder, GgufFile, MOE, MOE_HEAD, Scratch, assert_noted, fixture, number};
+use crate::harness::{
+    DENSE, Expected, Folder, GgufFile, MOE, MOE_HEAD, Scratch, Stored, assert_noted, fixture, number,
+};
 
 const FIT: &str = "--bits 8 --method fit";
 const NORM: &str = "language_model.model.layers.0.input_layernorm.weight";
@@ -87,6 +89,78 @@ fn a_head_that_is_declared_but_absent_is_noted_or_if_asked_for_refused() {
         assert!(!Folder::load(&scratch.path("out")).config().to_string().contains("mtp_num"));
         scratch.refuses(&format!("convert {source} -o other {FIT} --mtp {source}"), &["no MTP head"]);
     }
+}
+
+/// The dense oracle's trunk and head, each with the config.
+fn trunk_and_head() -> (Folder, Folder) {
+    let mut trunk = Folder::load(&fixture("qwen35/hf"));
+    let tensors = trunk.tensors.extract_if(.., |name, _| name.starts_with("mtp.")).collect();
+    let head = Folder { tensors, ..trunk.clone() };
+    (trunk, head)
+}
+
+/// Norms as true multipliers, and convolutions as MLX shapes them.
+fn convert_form(part: &mut Folder) {
+    for (name, tensor) in &mut part.tensors {
+        if name.ends_with("conv1d.weight") {
+            tensor.shape.swap(1, 2);
+        } else if name.contains("norm") && !name.contains("linear_attn") {
+            *tensor = Stored::f32(&tensor.shape, &Vec::from_iter(tensor.values().iter().map(|value| value + 1.0)));
+        }
+    }
+}
+
+#[test]
+fn a_converted_trunk_and_its_head_each_have_their_own_form() {
+    let scratch = Scratch::new();
+    let (mut trunk, raw_head) = trunk_and_head();
+    convert_form(&mut trunk);
+    let mut converted_head = raw_head.clone();
+    convert_form(&mut converted_head);
+    for prefix in ["language_model.model.", "model.", "model.language_model."] {
+        for head in [&raw_head, &converted_head] {
+            let mut model = head.clone();
+            let renamed =
+                trunk.tensors.iter().map(|(name, t)| (name.replace("model.language_model.", prefix), t.clone()));
+            model.tensors.extend(renamed);
+            model.save(&scratch.path("m"));
+            let kls = Expected::of("qwen35").kl(&scratch.path("m"));
+            assert!(kls.len() == 2 && kls.iter().all(|&kl| kl < 1e-6), "{prefix}: {kls:?}");
+        }
+    }
+}
+
+#[test]
+fn a_head_in_its_own_file_is_found_beside_the_index_or_by_name() {
+    let scratch = Scratch::new();
+    let expected = scratch.build("expected", &format!("@qwen35/hf {FIT}"));
+    let (trunk, head) = trunk_and_head();
+    trunk.save(&scratch.path("m"));
+    let weight_map: serde_json::Value = trunk.tensors.keys().map(|name| (name.clone(), "model.safetensors")).collect();
+    scratch.write("m/model.safetensors.index.json", json!({"weight_map": weight_map}).to_string());
+    head.save(&scratch.path("head"));
+    std::fs::rename(scratch.path("head/model.safetensors"), scratch.path("lone.safetensors")).unwrap();
+    scratch.build("named", &format!("m {FIT} --mtp lone.safetensors")).assert_same_tensors(&expected);
+
+    std::fs::rename(scratch.path("lone.safetensors"), scratch.path("m/model-mtp.safetensors")).unwrap();
+    for options in ["", "--mtp m/model-mtp.safetensors"] {
+        let result = scratch.run(&format!("convert m -o out --force {FIT} {options}"));
+        assert!(!result["notes"].to_string().contains("no tensors"), "{}", result["notes"]);
+        Folder::load(&scratch.path("out")).assert_same_tensors(&expected);
+    }
+}
+
+#[test]
+fn a_head_with_an_embedding_of_its_own_is_refused_with_the_way_out() {
+    let (scratch, mut model) = (Scratch::new(), Folder::load(&fixture("qwen35/hf")));
+    let copy = model.tensors["model.language_model.embed_tokens.weight"].clone();
+    model.tensors.insert("mtp.embed_tokens.weight".into(), copy);
+    model.save(&scratch.path("m"));
+    scratch.run(&format!("convert m -o out {FIT}"));
+    model.poke("mtp.embed_tokens.weight", 3.0);
+    model.save(&scratch.path("m"));
+    scratch.refuses(&format!("convert m -o other {FIT}"), &["mtp.embed_tokens.weight", "--no-mtp"]);
+    scratch.run(&format!("convert m -o other {FIT} --no-mtp"));
 }
 
 #[test]

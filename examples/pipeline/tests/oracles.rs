@@ -1,15 +1,15 @@
 //! Our forward pass and our builds against what transformers computed.
 
-use quantloom::{Head, Runtime, Source, Text, Trial, checkpoint};
+use quantloom::{Head, Runtime, Source, Text, Trial, checkpoint, gguf};
 
-use crate::harness::{DENSE, Expected, Folder, MOE, PROSE, Scratch, fixture};
+use crate::harness::{DENSE, Expected, GgufFile, MOE, PROSE, Scratch, fixture};
 
 #[test]
 fn the_forward_pass_gives_the_oracles_logits_mtp_included() {
-    for (oracle, outputs) in [("qwen35moe", 2), ("qwen35", 2), ("kolibri", 1), ("qwen3", 1), ("qwen3moe", 1)] {
+    for oracle in ["qwen35moe", "qwen35", "kolibri", "qwen3", "qwen3moe", "llama", "granite", "yarn"] {
         let expected = Expected::of(oracle);
         let found = expected.run(&fixture(&format!("{oracle}/hf")));
-        assert_eq!(found.len(), outputs);
+        assert_eq!(found.len(), if oracle.starts_with("qwen35") { 2 } else { 1 });
         for (found, name) in found.iter().zip(["logits", "mtp_logits"]) {
             let gap = (found - expected.logits(name)).abs().fold(0.0, |a: f32, &b| a.max(b));
             assert!(gap < 1e-3, "{oracle} {name}: {gap}");
@@ -27,6 +27,9 @@ fn ggufs_in_every_layout_stay_close_to_the_oracles() {
         ("kolibri", "kolibri/gguf", 2e-3),
         ("qwen3", "qwen3/gguf", 1e-8),
         ("qwen3moe", "qwen3moe/gguf", 1e-8),
+        ("llama", "llama/gguf", 1e-8),
+        ("granite", "granite/gguf", 1e-8),
+        ("yarn", "yarn/gguf", 1e-8),
     ] {
         let kls = Expected::of(oracle).kl(&fixture(path));
         assert!(kls.iter().all(|&kl| kl < limit), "{path}: {kls:?}");
@@ -44,6 +47,9 @@ fn builds_at_8_bits_stay_close_from_either_format_in_either_type() {
         ("kolibri", "@kolibri/gguf", "--tokens 512"),
         ("qwen3", "@qwen3/gguf", "--method stock"),
         ("qwen3moe", "@qwen3moe/hf", "--tokens 512"),
+        ("llama", "@llama/gguf", "--tokens 512"),
+        ("granite", "@granite/hf", "--method fit"),
+        ("yarn", "@yarn/gguf", "--method stock"),
     ];
     for (oracle, source, options) in cases {
         scratch.run(&format!("convert {source} -o out --force --bits 8 {options}"));
@@ -52,33 +58,32 @@ fn builds_at_8_bits_stay_close_from_either_format_in_either_type() {
     }
 }
 
-/// The figures are from `llama-perplexity -f prose.txt -c 128`, which scores the second half of each window.
+/// The figures are from `llama-perplexity -f prose.txt -c 128`, which scores the second half of each window, with
+/// `--override-kv` for the changed keys.
 #[test]
-fn qwen3_ggufs_have_llama_cpps_perplexity() {
-    for (path, theirs) in [("qwen3/gguf", 174.4346), ("qwen3moe/gguf", 158.0481)] {
+fn ggufs_have_llama_cpps_perplexity() {
+    let cases = [
+        ("qwen3", None, 174.4346),
+        ("qwen3moe", None, 158.0481),
+        ("llama", None, 182.5594),
+        ("granite", None, 151.0484),
+        ("granite", Some(("granitemoe.residual_scale", 0.0)), 498.5906),
+        ("yarn", None, 180.9260),
+        ("yarn", Some(("qwen3.rope.scaling.attn_factor", 0.5)), 240.6527),
+        ("yarn", Some(("qwen3.rope.scaling.yarn_attn_factor", 0.5)), 180.9260),
+    ];
+    let scratch = Scratch::new();
+    for (oracle, change, theirs) in cases {
+        let mut file = GgufFile::load(&fixture(&format!("{oracle}/gguf")));
+        file.metadata.extend(change.map(|(key, value)| (key.to_owned(), gguf::Value::F32(value))));
+        file.save(&scratch.path("m.gguf"));
         let runtime = Runtime::default();
-        let open = || Source::open(fixture(path), &Head::Keep, &runtime).unwrap();
+        let open = || Source::open(scratch.path("m.gguf"), &Head::Keep, &runtime).unwrap();
         let mut trial = Trial::of_text(&Text::of(&open()).unwrap(), &fixture(PROSE), 7, 128).unwrap();
         trial.cases.iter_mut().for_each(|case| case.scored = 64..127);
         let mut report = quantloom::score(&open(), &[open()], &trial, &Default::default(), &runtime).unwrap();
         let ours = report.candidates.remove(0).summary.perplexity.unwrap().ppl_reference;
-        assert!((ours / theirs - 1.0).abs() < 2e-3, "{path}: {ours}");
-    }
-}
-
-#[test]
-fn qwen3_settings_that_mlx_would_ignore_are_refused() {
-    let (scratch, yarn) = (
-        Scratch::new(),
-        r#"{"rope_type": "yarn", "rope_theta": 1e6, "factor": 4, "original_max_position_embeddings": 64}"#,
-    );
-    for (field, value, named) in
-        [("rope_parameters", yarn, "rope_scaling"), ("use_sliding_window", "true", "use_sliding_window")]
-    {
-        let mut model = Folder::load(&fixture("qwen3moe/hf"));
-        model.edit("config")[field] = serde_json::from_str(value).unwrap();
-        model.save(&scratch.path("model"));
-        scratch.refuses("convert model -o out --bits 4", &[named, "MLX ignores"]);
+        assert!((ours / theirs - 1.0).abs() < 2e-3, "{oracle} {change:?}: {ours}");
     }
 }
 

@@ -6,7 +6,7 @@ use quantloom::gguf::Value;
 use quantloom::{Head, Runtime, Source, Statistics};
 use serde_json::json;
 
-use crate::harness::{DENSE, Folder, GgufFile, Scratch, fixture};
+use crate::harness::{DENSE, Folder, GgufFile, MOE, Scratch, fixture};
 
 const STOCK: &str = "--bits 8 --group 32 --method stock";
 
@@ -185,4 +185,78 @@ fn rope_settings_go_where_each_loader_reads_them() {
         rope,
         json!({"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]})
     );
+}
+
+/// Both GGUFs must give one build.
+fn assert_alike(one: &GgufFile, other: &GgufFile) {
+    let scratch = Scratch::new();
+    let [one, other] = [("one", one), ("other", other)].map(|(name, file)| {
+        file.save(&scratch.path(&format!("{name}.gguf")));
+        scratch.build(name, &format!("{name}.gguf {STOCK}"))
+    });
+    one.assert_same_tensors(&other);
+}
+
+#[test]
+fn ollamas_qwen35_equals_llama_cpps_with_its_head() {
+    let original = GgufFile::load(&fixture(MOE));
+    let mut ollama = GgufFile { metadata: original.metadata.clone(), ..GgufFile::default() };
+    let Value::U32(kv_heads) = original.metadata["qwen35moe.attention.head_count_kv"] else { panic!("no KV heads") };
+    let sections = original.metadata["qwen35moe.rope.dimension_sections"].clone();
+    let Value::Array(sections) = sections else { panic!("no sections") };
+    for key in ["nextn_predict_layers", "attention.recurrent_layers"] {
+        ollama.metadata.remove(&format!("qwen35moe.{key}"));
+    }
+    ollama.set("qwen35moe.block_count", Value::U32(4));
+    ollama.set("qwen35moe.feed_forward_length", Value::U32(0));
+    ollama.set("qwen35moe.attention.head_count_kv", Value::Array([0, 0, 0, kv_heads].map(Value::U32).into()));
+    ollama.set("qwen35moe.rope.dimension_sections", Value::Array(sections[..3].into()));
+    ollama.tensors.insert("v.blk.0.attn_q.bias".into(), (vec![1], vec![0.0]));
+    let head_names = [
+        ("blk.4.nextn.eh_proj", "mtp.fc"),
+        ("blk.4.nextn.enorm", "mtp.pre_fc_norm_embedding"),
+        ("blk.4.nextn.hnorm", "mtp.pre_fc_norm_hidden"),
+        ("blk.4.nextn.shared_head_norm", "mtp.norm"),
+        ("blk.4", "mtp.layers.0"),
+        ("ssm_dt.bias", "ssm_dt"),
+    ];
+    for (name, (shape, mut values)) in original.tensors.clone() {
+        if name.starts_with("blk.4.") && name.ends_with("norm.weight") {
+            values.iter_mut().for_each(|value| *value -= 1.0);
+        }
+        let name = head_names.iter().fold(name, |name, (theirs, ollamas)| name.replace(theirs, ollamas));
+        ollama.tensors.insert(name, (shape, values));
+    }
+    assert_alike(&ollama, &original);
+}
+
+#[test]
+fn a_ggufs_scales_are_applied_to_each_matrix_and_expert() {
+    let original = GgufFile::load(&fixture("granite/gguf"));
+    let mut scaled = original.clone();
+    for (module, factors) in [("blk.0.attn_q", &[4.0][..]), ("blk.1.ffn_down_exps", &[0.5, 2.0, 1.0, 4.0, 8.0, 0.25])] {
+        let (_, values) = scaled.tensors.get_mut(&format!("{module}.weight")).unwrap();
+        let per_factor = values.len() / factors.len();
+        values.iter_mut().enumerate().for_each(|(index, value)| *value /= factors[index / per_factor]);
+        for part in ["scale", "input_scale"] {
+            scaled.tensors.insert(format!("{module}.{part}"), (vec![factors.len()], factors.into()));
+        }
+    }
+    assert_alike(&scaled, &original);
+}
+
+#[test]
+fn a_bias_that_a_gguf_leaves_out_is_zero_and_an_unknown_tensor_is_refused() {
+    let mut zeroed = GgufFile::load(&fixture("llama/gguf"));
+    let mut without = zeroed.clone();
+    for name in ["blk.0.attn_q.bias", "blk.1.attn_output.bias", "blk.0.ffn_up.bias"] {
+        zeroed.tensors.get_mut(name).unwrap().1.fill(0.0);
+        without.tensors.remove(name);
+    }
+    assert_alike(&without, &zeroed);
+
+    let scratch = Scratch::new();
+    without.tensors.insert("blk.0.attn_sinks.weight".into(), (vec![4], vec![0.0; 4]));
+    without.save(&scratch.path("m.gguf"));
+    scratch.refuses(&format!("convert m.gguf -o out {STOCK}"), &["blk.0.attn_sinks.weight"]);
 }

@@ -1,8 +1,9 @@
 use serde_json::Value;
 
-use super::Architecture;
+use crate::architecture::Architecture;
 use crate::builder::{Builder, Prefix};
 use crate::fields::Fields;
+use crate::settings::Settings;
 use crate::{Attention, Block, Branch, Error};
 
 pub(super) const LLAMA: Architecture = Architecture {
@@ -10,21 +11,34 @@ pub(super) const LLAMA: Architecture = Architecture {
     gguf: "llama",
     class: "LlamaForCausalLM",
     nested: false,
-    keys: &[("feed_forward_length", "intermediate_size")],
+    gguf_sizes: &[("feed_forward_length", "intermediate_size")],
+    gguf_keys: &[],
     from_gguf,
+    fields: &["mlp_bias"],
+    spellings: &[],
+    settle,
     describe,
 };
 
 fn from_gguf(metadata: Fields, _: &mut Value) -> Result<(), Error> {
-    metadata.require(
-        metadata.count("expert_count")? == 0,
-        "expert_count",
-        "makes this a Mixtral, which is not supported",
-    )
+    let is_dense = metadata.count("expert_count")? == 0;
+    metadata.require(is_dense, "expert_count", "makes this a Mixtral, which is not supported")
+}
+
+/// mlx-lm's llama has windows and a second layout of RoPE, which transformers' lacks.
+fn settle(settings: &mut Settings) -> Result<(), Error> {
+    if !settings.is_mlx() {
+        settings.overrule("rope_traditional", false);
+        return settings.ignore_layer_types();
+    }
+    settings.default("tie_word_embeddings", true);
+    let config = settings.fields();
+    let is_interleaved = config.flag_or("rope_traditional", false)?;
+    config.require(!is_interleaved, "rope_traditional", "asks for interleaved RoPE, which is not supported")
 }
 
 fn describe(builder: &mut Builder) -> Result<(), Error> {
-    let attention = builder.attention_settings(Some(10_000.0))?;
+    let attention = builder.attention_settings()?;
     trunk(builder, &attention, |builder| {
         let mlp = builder.mlp()?;
         builder.biases_if("mlp_bias", &mlp)?;

@@ -1,16 +1,34 @@
 use serde_json::{Value, json};
 
-use super::Architecture;
+use crate::architecture::Architecture;
 use crate::builder::{Builder, ExpertNames, Prefix};
-use crate::{Block, Branch, Error, Scoring, rope};
+use crate::fields::Fields;
+use crate::settings::{Settings, head_dim};
+use crate::{Block, Branch, Error, Scoring};
 
 pub(super) const DENSE: Architecture = Architecture {
     model_type: "qwen3",
     gguf: "qwen3",
     class: "Qwen3ForCausalLM",
     nested: false,
-    keys: &[("feed_forward_length", "intermediate_size")],
+    gguf_sizes: &[("feed_forward_length", "intermediate_size")],
+    gguf_keys: &[],
     from_gguf: |_, _| Ok(()),
+    fields: &[
+        "decoder_sparse_step",
+        "layer_types",
+        "max_window_layers",
+        "mlp_only_layers",
+        "moe_intermediate_size",
+        "norm_topk_prob",
+        "num_experts",
+        "num_experts_per_tok",
+        "num_local_experts",
+        "sliding_window",
+        "use_sliding_window",
+    ],
+    spellings: &[],
+    settle: settle_dense,
     describe: |builder| describe(builder, |b, _| b.mlp()),
 };
 
@@ -18,32 +36,69 @@ pub(super) const MOE: Architecture = Architecture {
     model_type: "qwen3_moe",
     gguf: "qwen3moe",
     class: "Qwen3MoeForCausalLM",
-    keys: &[
+    gguf_sizes: &[
         ("feed_forward_length", "intermediate_size"),
         ("expert_count", "num_experts"),
         ("expert_used_count", "num_experts_per_tok"),
-        ("expert_feed_forward_length", "moe_intermediate_size"),
     ],
-    from_gguf: |_, config| {
-        config["norm_topk_prob"] = true.into();
-        Ok(())
-    },
+    gguf_keys: &["expert_feed_forward_length"],
+    from_gguf: experts_from_gguf,
+    settle: settle_experts,
     describe: |builder| describe(builder, experts_or_mlp),
     ..DENSE
 };
+
+fn experts_from_gguf(metadata: Fields, config: &mut Value) -> Result<(), Error> {
+    let fields = Fields::new(config);
+    let share = fields.size("intermediate_size")? / fields.size("num_experts_per_tok")?;
+    config["moe_intermediate_size"] = metadata.layer_size("expert_feed_forward_length")?.unwrap_or(share).into();
+    config["norm_topk_prob"] = true.into();
+    Ok(())
+}
+
+fn settle_dense(settings: &mut Settings) -> Result<(), Error> {
+    settings.default_kv_heads(32);
+    settings.default("head_dim", 128);
+    let config = settings.fields();
+    let has_late_layers = config.number_or("max_window_layers", 28.0)? < config.size("num_hidden_layers")? as f64;
+    let can_slide = if config.get("layer_types").is_some() { settings.has_sliding_layer()? } else { has_late_layers };
+    settle(settings, can_slide)
+}
+
+fn settle_experts(settings: &mut Settings) -> Result<(), Error> {
+    settings.default_kv_heads(4);
+    settings.name_expert_count();
+    settings.default("head_dim", head_dim(settings.fields())?);
+    settings.default("num_experts_per_tok", 8);
+    settings.default("intermediate_size", 6144);
+    settings.default("mlp_only_layers", json!([]));
+    settings.default("decoder_sparse_step", 1);
+    settle(settings, true)
+}
+
+/// `can_slide` says that some layer would take a window.
+fn settle(settings: &mut Settings, can_slide: bool) -> Result<(), Error> {
+    settings.default("max_position_embeddings", 32_768);
+    if settings.is_mlx() {
+        settings.overrule("attention_bias", false);
+        settings.overrule("use_sliding_window", false);
+    }
+    let config = settings.fields();
+    let is_biased = config.flag_or("attention_bias", false)?;
+    config.require(!is_biased, "attention_bias", "must be false, since MLX ignores it")?;
+    let has_window = settings.text.get("sliding_window") != Some(&Value::Null);
+    let slides = config.flag_or("use_sliding_window", false)? && has_window && can_slide;
+    config.require(!slides, "use_sliding_window", "must be false, since MLX ignores it")
+}
 
 fn describe(
     builder: &mut Builder,
     feed_forward: fn(&mut Builder, usize) -> Result<Branch, Error>,
 ) -> Result<(), Error> {
-    let (config, settings) = (builder.config, builder.attention_settings(None)?);
-    for key in ["attention_bias", "use_sliding_window"] {
-        config.require(!config.flag_or(key, false)?, key, "must be false, since MLX ignores it")?;
-    }
-    builder.spell_out("head_dim", settings.head_dim);
-    builder.spell_out("max_position_embeddings", config.size_or("max_position_embeddings", 32_768)?);
+    let settings = builder.attention_settings()?;
     builder.trunk(Prefix::MODEL, Prefix::NONE, |b, layer| {
-        let (norm, attention) = (b.norm("attn_norm", "input_layernorm"), b.with_qk_norms(&settings));
+        let norm = b.norm("attn_norm", "input_layernorm");
+        let attention = b.with_qk_norms(&settings);
         let mixer = Block { norm, branches: vec![b.attention(attention, false)?], post_norm: None };
         let norm = b.norm("ffn_norm", "post_attention_layernorm");
         Ok([mixer, Block { norm, branches: vec![feed_forward(b, layer)?], post_norm: None }])
@@ -52,18 +107,11 @@ fn describe(
 
 fn experts_or_mlp(b: &mut Builder, layer: usize) -> Result<Branch, Error> {
     let config = b.config;
-    config.require(config.flag_or("norm_topk_prob", false)?, "norm_topk_prob", "must be true")?;
-    let unscaled = rope::parameters(config)["rope_type"] == "default";
-    config.require(unscaled, "rope_scaling", "must be absent, since MLX ignores it in this architecture")?;
-    // transformers 5 saves the count under its second name.
-    let count = if config.get("num_local_experts").is_some() { "num_local_experts" } else { "num_experts" };
-    let dense: &[Value] = config.get("mlp_only_layers").map_or(Ok(&[][..]), |_| config.list("mlp_only_layers"))?;
-    let step = config.size_or("decoder_sparse_step", 1)?;
-    b.spell_out("num_experts", config.size(count)?);
-    b.spell_out("mlp_only_layers", dense);
-    b.spell_out("decoder_sparse_step", step);
-    if dense.contains(&json!(layer)) || !(layer + 1).is_multiple_of(step) {
+    let is_normalized = config.flag_or("norm_topk_prob", false)?;
+    config.require(is_normalized, "norm_topk_prob", "must be true: other weights for experts are not supported")?;
+    let is_dense = config.list("mlp_only_layers")?.contains(&json!(layer));
+    if is_dense || !(layer + 1).is_multiple_of(config.size("decoder_sparse_step")?) {
         return b.mlp();
     }
-    b.experts(&ExpertNames::MLP, [count, "moe_intermediate_size"], Scoring::Softmax, None)
+    b.experts(&ExpertNames::MLP, ["num_experts", "moe_intermediate_size"], Scoring::Softmax, None)
 }
