@@ -33,6 +33,12 @@ pub(crate) fn is_notice(name: &str) -> bool {
     !name.contains('/') && stems.iter().any(|stem| name.starts_with(stem))
 }
 
+/// Whether a source's file of this name is read for its licence.
+#[cfg(feature = "hub")]
+pub(crate) fn states_licence(name: &str) -> bool {
+    name.eq_ignore_ascii_case("README.md") || is_notice(name)
+}
+
 /// A Markdown text's YAML front matter, and the rest.
 pub(crate) fn split_front_matter(text: &str) -> Option<(&str, &str)> {
     let rest = text.strip_prefix("---")?.trim_start_matches([' ', '\t']);

@@ -114,42 +114,36 @@ pub(crate) fn head_problems(reader: &Reader) -> Result<Vec<String>> {
 /// If the repository or a manifest cannot be read.
 #[cfg(feature = "hub")]
 pub fn verify_remote(repository: &crate::Repository, folder: Option<&Path>) -> Result<Verification> {
-    use std::collections::BTreeMap;
+    let hub = crate::Hub::anonymous();
+    let client = hub.client()?;
+    let listener = |_: quantloom_hub::Event| std::ops::ControlFlow::Continue(());
+    let listing = client.list(repository, &listener)?;
+    let download = |name: &str| client.read(repository, &listing, name, &listener);
 
-    use crate::checkpoint::FileDigest;
-
-    let (hub, place) = (crate::Hub::anonymous(), std::path::PathBuf::from(repository.to_string()));
-    let (commit, files) = hub.list(repository)?;
-    let files: BTreeMap<_, _> = files.iter().map(|file| (file.path.as_str(), file)).collect();
-    let listed = match (folder, files.get(MANIFEST_FILE)) {
-        (Some(folder), _) => {
-            [Manifest::read(folder)?.files, vec![FileDigest::of(&folder.join(MANIFEST_FILE))?]].concat()
+    let place = std::path::PathBuf::from(repository.to_string());
+    let listed = match folder {
+        Some(folder) => {
+            let mut files = Manifest::read(folder)?.files;
+            files.push(checkpoint::FileDigest::of(&folder.join(MANIFEST_FILE))?);
+            files
         }
-        (None, Some(file)) => {
+        None if listing.files.contains_key(MANIFEST_FILE) => {
             let path = place.join(MANIFEST_FILE);
-            let text =
-                std::io::read_to_string(std::io::Read::take(hub.read(repository, &commit, file, 0)?.0, 256 << 20));
-            Manifest::parse(&path, &text.at(&path)?)?.files
+            let text = String::from_utf8(download(MANIFEST_FILE)?).at(&path)?;
+            Manifest::parse(&path, &text)?.files
         }
-        (None, None) => {
-            return Err(crate::Error::file(
-                &place,
-                format!("it holds no {MANIFEST_FILE}; name a local build to compare it with"),
-            ));
+        None => {
+            let cause = format!("it holds no {MANIFEST_FILE}; name a local build to compare it with");
+            return Err(crate::Error::file(&place, cause));
         }
     };
-    let sha256 = |name: &&str| match files[name].sha256() {
-        Some(known) => Ok(known.to_owned()),
-        None => Ok(FileDigest::of_stream(name, hub.read(repository, &commit, files[name], 0)?.0)
-            .at(&place.join(name))?
-            .sha256),
+    let sha256 = |name: &&str| match &listing.files[*name].sha256 {
+        Some(known) => Ok(known.clone()),
+        None => Ok(checkpoint::sha256(&download(name)?)),
     };
-    let sizes = files.iter().map(|(&name, file)| (name.to_owned(), file.size)).collect();
+    let sizes = listing.files.iter().map(|(name, file)| (name.clone(), file.size)).collect();
     let problems =
         checkpoint::audit::compare_files(&listed, &sizes, |names| names.iter().map(sha256).collect::<Result<_>>())?;
-    Ok(Verification {
-        checked: vec![format!("sizes and hashes of {} files at commit {commit}", listed.len())],
-        skipped: Vec::new(),
-        problems,
-    })
+    let checked = format!("sizes and hashes of {} files at commit {}", listed.len(), listing.commit);
+    Ok(Verification { checked: vec![checked], skipped: Vec::new(), problems })
 }
