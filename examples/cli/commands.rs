@@ -6,10 +6,10 @@ use clap::CommandFactory;
 use quantloom::affine::{Dtype, Fit, Format};
 use quantloom::alloc::Solver;
 use quantloom::metrics::Gates;
-use quantloom::mtp::{self, Cycle};
+use quantloom::mtp::{self, Advice, Cycle};
 use quantloom::{
-    Corpus, CostTable, Head, Hub, Method, Metric, Plan, Receipt, Recipe, Runtime, ScoreOptions, ScoreReport, Source,
-    Target, Text, Trial, Verification, checkpoint, plots,
+    CandidateReport, Corpus, CostTable, Head, Hub, Method, Metric, Plan, Planned, Receipt, Recipe, Runtime,
+    ScoreOptions, ScoreReport, Source, Target, Text, Trial, Verification, checkpoint, plots,
 };
 use serde_json::{Value, json};
 
@@ -18,14 +18,14 @@ use crate::table::{size, table};
 use crate::{AnyError, plan_text, score_text};
 
 pub struct Outcome {
-    pub text: String,
+    pub lines: Vec<String>,
     pub json: Value,
     /// False if a gate or a check failed.
     pub passed: bool,
 }
 
-fn done(text: String, json: impl serde::Serialize) -> Result<Outcome, AnyError> {
-    Ok(Outcome { text, json: serde_json::to_value(json)?, passed: true })
+fn done(lines: Vec<String>, json: impl serde::Serialize) -> Result<Outcome, AnyError> {
+    Ok(Outcome { lines, json: serde_json::to_value(json)?, passed: true })
 }
 
 pub fn run(command: &Command, runtime: &Runtime) -> Result<Outcome, AnyError> {
@@ -40,16 +40,15 @@ pub fn run(command: &Command, runtime: &Runtime) -> Result<Outcome, AnyError> {
             let source = open(&args.source, &Head::Keep, runtime)?;
             let corpus = Corpus::leading(&source, args.corpus.calibration.as_deref(), args.corpus.tokens, runtime)?;
             let made = quantloom::calibrate(&source, &corpus, args.sensitivity, &args.output, runtime)?;
-            done(
-                format!("wrote {}: {} entries from {} tokens\n", args.output.display(), made.entries, made.tokens),
-                made,
-            )
+            let line = format!("wrote {}: {} entries from {} tokens", args.output.display(), made.entries, made.tokens);
+            done(vec![line], made)
         }
         Command::Score(args) => score(args, runtime),
         Command::Graft(args) => {
             let grafted = quantloom::graft(&args.dir, &Hub::locate(&args.from, runtime)?, args.mtp_bits, runtime)?;
-            let (head, all) = (size(grafted.mtp_bytes), size(grafted.bytes));
-            done(format!("grafted an MTP head of {head} onto {}, which now takes {all}\n", args.dir.display()), grafted)
+            let [head, all] = [grafted.mtp_bytes, grafted.bytes].map(size);
+            let line = format!("grafted an MTP head of {head} onto {}, which now takes {all}", args.dir.display());
+            done(vec![line], grafted)
         }
         Command::Inspect { path } => inspect(path),
         Command::Verify { dir, remote } => verify(match (remote, dir) {
@@ -58,13 +57,13 @@ pub fn run(command: &Command, runtime: &Runtime) -> Result<Outcome, AnyError> {
         }),
         Command::Card { dir, receipt } => {
             let results = quantloom::update_card(dir, receipt.as_deref())?.results;
-            done(format!("updated the card and the manifest of {}\n", dir.display()), json!({"results": results}))
+            done(vec![format!("updated the card and the manifest of {}", dir.display())], json!({"results": results}))
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(*shell, &mut args::Cli::command(), "quantloom", &mut script);
             let script = String::from_utf8(script)?;
-            done(script.clone(), json!({"script": script}))
+            done(script.lines().map(String::from).collect(), json!({"script": script}))
         }
     }
 }
@@ -74,12 +73,15 @@ fn open(source: &Path, head: &Head, runtime: &Runtime) -> quantloom::Result<Sour
 }
 
 fn verify(found: Verification) -> Result<Outcome, AnyError> {
-    let lines = [("checked", &found.checked), ("skipped", &found.skipped), ("problem", &found.problems)];
-    let text: String =
-        lines.iter().flat_map(|(kind, lines)| lines.iter().map(move |line| format!("{kind}: {line}\n"))).collect();
-    let (passed, mut json) = (found.problems.is_empty(), serde_json::to_value(&found)?);
+    let mut lines = Vec::new();
+    for (kind, findings) in [("checked", &found.checked), ("skipped", &found.skipped), ("problem", &found.problems)] {
+        lines.extend(findings.iter().map(|finding| format!("{kind}: {finding}")));
+    }
+    let passed = found.problems.is_empty();
+    lines.push(if passed { "verified" } else { "FAILED" }.into());
+    let mut json = serde_json::to_value(&found)?;
     json["passed"] = passed.into();
-    Ok(Outcome { text: text + if passed { "verified\n" } else { "FAILED\n" }, json, passed })
+    Ok(Outcome { lines, json, passed })
 }
 
 fn check_plot(path: &Path) -> Result<(), checkpoint::Error> {
@@ -130,49 +132,65 @@ fn source_and_recipe(args: &args::RecipeArgs, runtime: &Runtime) -> Result<(Sour
         sample_rows: args.sample_rows.get(),
         ..Recipe::new(target)
     };
-    let head = args
-        .mtp
-        .as_deref()
-        .map(|path| Hub::locate(path, runtime))
-        .transpose()?
-        .map_or(if args.no_mtp { Head::Drop } else { Head::Keep }, Head::From);
+    let head = match &args.mtp {
+        Some(path) => Head::From(Hub::locate(path, runtime)?),
+        None if args.no_mtp => Head::Drop,
+        None => Head::Keep,
+    };
     Ok((open(&args.source, &head, runtime)?, recipe))
 }
 
 fn plan(args: &args::Plan, runtime: &Runtime) -> Result<Outcome, AnyError> {
     let (source, mut recipe) = source_and_recipe(&args.recipe, runtime)?;
     // Naming the method asks for its costs even where the target leaves nothing to choose.
-    recipe.method = recipe
-        .method
-        .or((args.frontier || args.save_costs.is_some() || args.plot_kl.is_some()).then(|| recipe.method()));
+    if args.frontier || args.save_costs.is_some() || args.plot_kl.is_some() {
+        recipe.method = recipe.method.or(Some(recipe.method()));
+    }
+    check_plan_outputs(args)?;
+    let planned = quantloom::plan(&source, &recipe, runtime)?;
+    write_plan_outputs(args, &planned, runtime)?;
+    let mut lines = plan_text::plan(&planned.report);
+    let mut json = serde_json::to_value(&planned.report)?;
+    if args.frontier {
+        lines.extend(plan_text::frontier(&planned.frontier, planned.report.cost_unit));
+        json["frontier"] = json!(planned.frontier);
+    }
+    done(lines, json)
+}
+
+fn check_plan_outputs(args: &args::Plan) -> Result<(), checkpoint::Error> {
     if let Some(path) = &args.output {
         checkpoint::files::check_replaceable(path, "a plan", || Plan::read(path).is_ok())?;
     }
     if let Some(path) = &args.save_costs {
         checkpoint::files::check_replaceable(path, "a cost table", || CostTable::read(path).is_ok())?;
     }
-    args.plot_bits.iter().chain(&args.plot_kl).try_for_each(|path| check_plot(path))?;
-    let planned = quantloom::plan(&source, &recipe, runtime)?;
+    args.plot_bits.iter().chain(&args.plot_kl).try_for_each(|path| check_plot(path))
+}
+
+fn write_plan_outputs(args: &args::Plan, planned: &Planned, runtime: &Runtime) -> Result<(), AnyError> {
     if let Some(path) = &args.plot_kl {
         let ours = Vec::from_iter(planned.report.predicted_kl.map(|kl| ("this plan", planned.report.bytes, kl)));
         let missing = "no KL is predicted without calibration, or an imatrix from `calibrate --sensitivity`";
         write_plot(path, plots::kl_by_size(&planned.predicted_frontier(), &ours).ok_or(missing), runtime)?;
     }
-    args.plot_bits.iter().try_for_each(|path| write_plot(path, Ok(plots::bits_by_layer(&planned.report)), runtime))?;
-    args.output.iter().try_for_each(|path| planned.plan.write(path))?;
-    args.save_costs.iter().zip(&planned.costs).try_for_each(|(path, costs)| costs.write(path))?;
-    let (mut text, mut json) = (plan_text::plan(&planned.report), serde_json::to_value(&planned.report)?);
-    if args.frontier {
-        text += &plan_text::frontier(&planned.frontier, planned.report.cost_unit);
-        json["frontier"] = json!(planned.frontier);
+    if let Some(path) = &args.plot_bits {
+        write_plot(path, Ok(plots::bits_by_layer(&planned.report)), runtime)?;
     }
-    done(text, json)
+    if let Some(path) = &args.output {
+        planned.plan.write(path)?;
+    }
+    if let (Some(path), Some(costs)) = (&args.save_costs, &planned.costs) {
+        costs.write(path)?;
+    }
+    Ok(())
 }
 
 fn gates(args: &args::GateArgs, suite: bool) -> Option<Gates> {
-    let (default, limits) =
-        (Gates::default(), [args.max_kl, args.max_case_kl, args.max_ppl_ratio, args.max_case_ppl_ratio, args.min_top1]);
-    (args.gates || (suite && !args.no_gates) || limits.iter().any(Option::is_some)).then(|| Gates {
+    let limits = [args.max_kl, args.max_case_kl, args.max_ppl_ratio, args.max_case_ppl_ratio, args.min_top1];
+    let apply = args.gates || (suite && !args.no_gates) || limits.iter().any(Option::is_some);
+    let default = Gates::default();
+    apply.then(|| Gates {
         kl: args.max_kl.unwrap_or(default.kl),
         case_kl: args.max_case_kl.unwrap_or(default.case_kl),
         ppl_ratio: args.max_ppl_ratio.unwrap_or(default.ppl_ratio),
@@ -209,69 +227,73 @@ fn score_anew(
 fn score(args: &args::Score, runtime: &Runtime) -> Result<Outcome, AnyError> {
     args.plot_kl.as_deref().map(check_plot).transpose()?;
     let open = |path: &PathBuf| open(path, &Head::Keep, runtime);
-    let (source, candidates) = (open(&args.source)?, args.candidates.iter().map(open).collect::<Result<Vec<_>, _>>()?);
+    let source = open(&args.source)?;
+    let candidates = args.candidates.iter().map(open).collect::<Result<Vec<_>, _>>()?;
     let (report, differences) = match &args.replay {
         Some(path) => {
-            Receipt::read(path)?.replay(&source, &candidates, runtime).map(|(report, found)| (report, Some(found)))?
+            let (report, differences) = Receipt::read(path)?.replay(&source, &candidates, runtime)?;
+            (report, Some(differences))
         }
         None => (score_anew(args, &source, &candidates, runtime)?, None),
     };
     if let Some(path) = &args.plot_kl {
-        let names = candidates.iter().map(|candidate| candidate.path().file_name().and_then(|name| name.to_str()));
-        let points = report
-            .candidates
-            .iter()
-            .zip(names)
-            .map(|(found, name)| (name.unwrap_or("build"), found.bytes, found.summary.kl));
-        write_plot(path, plots::kl_by_size(&[], &points.collect::<Vec<_>>()).ok_or("every KL is zero"), runtime)?;
+        write_plot(path, score_plot(&report, &candidates).ok_or("every KL is zero"), runtime)?;
     }
 
-    let advise = |candidate: &quantloom::CandidateReport| {
-        let rates: Vec<f64> =
-            candidate.mtp_acceptance.iter().flatten().map_while(|acceptance| acceptance.rate).collect();
-        let cycles: Vec<Cycle> = args.cycles.iter().take(rates.len() + 1).copied().map(Cycle::single_run).collect();
-        (cycles.len() > 1).then(|| mtp::advise(&rates, &cycles)).transpose()
-    };
-    let (advice, mut json) =
-        (report.candidates.iter().map(advise).collect::<Result<Vec<_>, _>>()?, serde_json::to_value(&report)?);
+    let advice = report.candidates.iter().map(|candidate| advise(candidate, &args.cycles));
+    let advice = advice.collect::<Result<Vec<_>, _>>()?;
     if !args.cycles.is_empty() && advice.iter().all(Option::is_none) {
-        runtime
-            .progress
-            .note("no draft depth is advised: that takes a build with an MTP head, and two or more --cycles");
+        let note = "no draft depth is advised: that takes a build with an MTP head, and two or more --cycles";
+        runtime.progress.note(note);
     }
+    let mut outcome = done(score_text::score(&report, &advice), &report)?;
     for (index, advice) in advice.iter().enumerate().filter(|(_, advice)| advice.is_some()) {
-        json["candidates"][index]["draft_depth"] = json!(advice);
+        outcome.json["candidates"][index]["draft_depth"] = json!(advice);
     }
-    let (mut text, mut passed) = (score_text::score(&report, &advice), report.passed);
+    outcome.passed = report.passed;
     if let Some(differences) = differences {
-        text.extend(differences.iter().map(|difference| format!("differs: {difference}\n")));
-        passed = differences.is_empty();
-        text += if passed { "replay: the receipt holds\n" } else { "replay: FAILED\n" };
-        json["replay_differences"] = differences.into();
+        outcome.passed = differences.is_empty();
+        outcome.lines.extend(differences.iter().map(|difference| format!("differs: {difference}")));
+        outcome.lines.push(if outcome.passed { "replay: the receipt holds" } else { "replay: FAILED" }.into());
+        outcome.json["replay_differences"] = differences.into();
     }
-    Ok(Outcome { text, json, passed })
+    Ok(outcome)
+}
+
+fn score_plot(report: &ScoreReport, candidates: &[Source]) -> Option<String> {
+    let mut points = Vec::new();
+    for (found, candidate) in report.candidates.iter().zip(candidates) {
+        let name = candidate.path().file_name().and_then(|name| name.to_str()).unwrap_or("build");
+        points.push((name, found.bytes, found.summary.kl));
+    }
+    plots::kl_by_size(&[], &points)
+}
+
+/// The best draft depth, if there are acceptance rates and at least two speeds to compare.
+fn advise(candidate: &CandidateReport, cycles_per_second: &[f64]) -> Result<Option<Advice>, AnyError> {
+    let rates: Vec<f64> = candidate.mtp_acceptance.iter().flatten().map_while(|acceptance| acceptance.rate).collect();
+    let cycles: Vec<_> = cycles_per_second.iter().take(rates.len() + 1).copied().map(Cycle::single_run).collect();
+    Ok(if cycles.len() > 1 { Some(mtp::advise(&rates, &cycles)?) } else { None })
 }
 
 fn inspect(path: &Path) -> Result<Outcome, AnyError> {
     let found = quantloom::inspect(path)?;
-    let shown = |value: &Value| match value {
-        Value::String(text) => text.clone(),
-        Value::Number(number) if number.is_f64() => format!("{:.3}", number.as_f64().unwrap_or_default()),
-        other => other.to_string(),
-    };
-    let mut text = format!("{}: {}, {} in {} file(s)\n", path.display(), found.kind, size(found.bytes), found.files);
-    text.extend(
-        found
-            .facts
-            .iter()
-            .filter(|fact| !fact.1.is_null())
-            .map(|(name, value)| format!("  {}: {}\n", name.replace('_', " "), shown(value))),
-    );
-    let types = found
-        .types
-        .iter()
-        .map(|(name, count)| vec![name.clone(), count.tensors.to_string(), count.parameters.to_string()]);
-    text += &table(&["type", "tensors", "parameters"], types);
-    text.extend(found.problems.iter().map(|problem| format!("problem: {problem}\n")));
-    done(text, found)
+    let mut lines =
+        vec![format!("{}: {}, {} in {} file(s)", path.display(), found.kind, size(found.bytes), found.files)];
+    for (name, value) in &found.facts {
+        let shown = match value {
+            Value::Null => continue,
+            Value::String(text) => text.clone(),
+            Value::Number(number) if number.is_f64() => format!("{:.3}", number.as_f64().unwrap_or_default()),
+            other => other.to_string(),
+        };
+        lines.push(format!("  {}: {shown}", name.replace('_', " ")));
+    }
+    let mut types = Vec::new();
+    for (name, count) in &found.types {
+        types.push(vec![name.clone(), count.tensors.to_string(), count.parameters.to_string()]);
+    }
+    lines.extend(table(&["type", "tensors", "parameters"], types));
+    lines.extend(found.problems.iter().map(|problem| format!("problem: {problem}")));
+    done(lines, found)
 }

@@ -1,4 +1,4 @@
-//! Progress and notes on standard error.
+//! All that reaches the terminal: results on standard output, and progress, notes and errors on standard error.
 
 use std::io::{IsTerminal, Write};
 use std::sync::Mutex;
@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use quantloom::Progress;
+use quantloom::plots::printable;
 
 /// How often a log, which cannot redraw a bar, gets a line.
 const LOG_INTERVAL: Duration = Duration::from_secs(30);
@@ -16,14 +17,24 @@ pub struct Console {
     notes: Mutex<Vec<String>>,
 }
 
-/// Text from model files and suites must not steer the terminal.
-pub fn printable(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() && c != '\n' { char::REPLACEMENT_CHARACTER } else { c }).collect()
-}
-
-pub fn report(line: &str) {
+fn report(line: &str) {
     // Nothing useful can be done if standard error is closed.
     _ = writeln!(std::io::stderr(), "{}", printable(line));
+}
+
+/// Parsers quote the input on lines of their own. The margin keeps those from passing for lines of ours.
+pub fn report_error(message: &str) {
+    let mut lines = message.lines();
+    report(&format!("error: {}", lines.next().unwrap_or_default()));
+    for line in lines {
+        report(&format!("     | {line}"));
+    }
+}
+
+/// Writes a result. Whatever a name within a line holds, it stays within that line.
+pub fn print(lines: &[String]) -> std::io::Result<()> {
+    let text: String = lines.iter().map(|line| printable(line) + "\n").collect();
+    std::io::stdout().write_all(text.as_bytes())
 }
 
 impl Console {

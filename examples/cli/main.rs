@@ -7,14 +7,17 @@ mod plan_text;
 mod score_text;
 mod table;
 
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::Parser;
 use quantloom::Runtime;
+use quantloom::plots::printable;
+use serde_json::{Value, json};
 
-use crate::console::{Console, printable, report};
+use crate::commands::Outcome;
+use crate::console::{Console, report_error};
 
 /// The system allocator hands each batch's matrices back to the kernel, and then pays to fault them in again.
 #[global_allocator]
@@ -22,46 +25,59 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 type AnyError = Box<dyn std::error::Error>;
 
+const WRONG_CALL: u8 = 2;
+
 fn main() -> ExitCode {
-    let (cli, console) = (args::Cli::parse(), Console::new());
+    let cli = match args::Cli::try_parse() {
+        Ok(cli) => cli,
+        // clap quotes arguments as they are, and they may be the names of downloaded files.
+        Err(error) if error.use_stderr() && !arguments_are_printable() => {
+            report_error(error.to_string().trim_start_matches("error: "));
+            return ExitCode::from(WRONG_CALL);
+        }
+        Err(error) => error.exit(),
+    };
+    let console = Console::new();
     let outcome = run(&cli, &console);
     let notes = console.finish();
-    let (document, succeeded) = match outcome {
-        Ok(mut outcome) if cli.json => {
+    let outcome = match outcome {
+        Ok(mut outcome) => {
             outcome.json["notes"] = notes.into();
-            (format!("{:#}\n", outcome.json), outcome.passed)
+            outcome
         }
-        Ok(outcome) => (printable(&outcome.text), outcome.passed),
         Err(error) => {
-            report(&format!("error: {error}"));
-            (
-                if cli.json {
-                    format!("{:#}\n", serde_json::json!({"error": error.to_string()}))
-                } else {
-                    String::new()
-                },
-                false,
-            )
+            report_error(&error.to_string());
+            Outcome { lines: Vec::new(), json: json!({"error": error.to_string()}), passed: false }
         }
     };
-    match std::io::stdout().write_all(document.as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => report(&format!("error: standard output: {error}")),
-        _ if succeeded => return ExitCode::SUCCESS,
+    let lines = if cli.json { json_lines(&outcome.json) } else { outcome.lines };
+    match console::print(&lines) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => report_error(&format!("standard output: {error}")),
+        _ if outcome.passed => return ExitCode::SUCCESS,
         _ => {}
     }
     ExitCode::FAILURE
 }
 
-fn run(cli: &args::Cli, console: &Console) -> Result<commands::Outcome, AnyError> {
+fn arguments_are_printable() -> bool {
+    std::env::args_os().all(|argument| {
+        let text = argument.to_string_lossy();
+        printable(&text) == text
+    })
+}
+
+fn json_lines(document: &Value) -> Vec<String> {
+    format!("{document:#}").lines().map(String::from).collect()
+}
+
+fn run(cli: &args::Cli, console: &Console) -> Result<Outcome, AnyError> {
     rayon::ThreadPoolBuilder::new().num_threads(cli.threads.map_or(0, usize::from)).build_global()?;
     let defaults = Runtime::default();
-    commands::run(
-        &cli.command,
-        &Runtime {
-            max_memory: cli.max_memory.unwrap_or(defaults.max_memory),
-            save_every: Duration::from_secs(cli.save_every),
-            progress: console,
-            ..defaults
-        },
-    )
+    let runtime = Runtime {
+        max_memory: cli.max_memory.unwrap_or(defaults.max_memory),
+        save_every: Duration::from_secs(cli.save_every),
+        progress: console,
+        ..defaults
+    };
+    commands::run(&cli.command, &runtime)
 }

@@ -1,23 +1,36 @@
 //! Plain-text tables and sizes.
 
+use quantloom::plots::printable;
+
 /// In decimal units, as budgets are.
 pub fn size(bytes: u64) -> String {
     format!("{:.2}", bytesize::ByteSize(bytes).display().si())
 }
 
 /// A blank line and then the table, its first column flush left and the others flush right. Empty without rows.
-pub fn table(header: &[impl AsRef<str>], rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    let rows: Vec<Vec<String>> =
-        [header.iter().map(|cell| cell.as_ref().to_owned()).collect()].into_iter().chain(rows).collect();
-    let widths: Vec<usize> = (0..header.len())
-        .map(|column| rows.iter().map(|row| row[column].chars().count()).fold(0, usize::max))
-        .collect();
-    let line = |row: &Vec<String>| {
-        let cells = row.iter().zip(&widths).enumerate();
-        let cells = cells.map(
-            |(column, (cell, &width))| if column == 0 { format!("{cell:width$}") } else { format!("  {cell:>width$}") },
-        );
-        format!("{}\n", cells.collect::<String>().trim_end())
-    };
-    if rows.len() == 1 { String::new() } else { format!("\n{}", rows.iter().map(line).collect::<String>()) }
+pub fn table(header: &[impl AsRef<str>], rows: impl IntoIterator<Item = Vec<String>>) -> Vec<String> {
+    let header: Vec<_> = header.iter().map(|cell| cell.as_ref().to_owned()).collect();
+    let mut widths = vec![0; header.len()];
+    let mut shown = Vec::new();
+    for row in [header].into_iter().chain(rows) {
+        // A cell is measured as it will be printed.
+        let cells: Vec<_> = row.iter().map(|cell| printable(cell)).collect();
+        for (width, cell) in widths.iter_mut().zip(&cells) {
+            *width = cell.chars().count().max(*width);
+        }
+        shown.push(cells);
+    }
+    if shown.len() == 1 {
+        return Vec::new();
+    }
+    [String::new()].into_iter().chain(shown.iter().map(|cells| line(cells, &widths))).collect()
+}
+
+fn line(cells: &[String], widths: &[usize]) -> String {
+    let mut line = String::new();
+    for (column, (cell, &width)) in cells.iter().zip(widths).enumerate() {
+        let padding = " ".repeat(width - cell.chars().count());
+        line += &if column == 0 { format!("{cell}{padding}") } else { format!("  {padding}{cell}") };
+    }
+    line.trim_end().to_owned()
 }

@@ -21,13 +21,21 @@ pub struct Origin {
     pub files: Vec<FileDigest>,
 }
 
-/// The snapshot of the hub's cache that holds `path`: its folder, repository and commit.
-pub(crate) fn snapshot(path: &Path) -> Option<(&Path, String, String)> {
+/// One commit of a repository in the hub's cache.
+pub(crate) struct Snapshot<'a> {
+    pub folder: &'a Path,
+    repository: String,
+    commit: &'a str,
+}
+
+/// The snapshot that holds `path`.
+pub(crate) fn snapshot(path: &Path) -> Option<Snapshot<'_>> {
     path.ancestors().find_map(|folder| {
-        let mut names = folder.iter().rev().map(|name| name.to_str());
-        let (commit, snapshots, repository) = (names.next()??, names.next()??, names.next()??);
-        let repository = repository.strip_prefix("models--").filter(|_| snapshots == "snapshots")?;
-        Some((folder, repository.replacen("--", "/", 1), commit.to_owned()))
+        let mut names = folder.iter().rev().map_while(|name| name.to_str());
+        let commit = names.next()?;
+        names.next().filter(|&name| name == "snapshots")?;
+        let repository = names.next()?.strip_prefix("models--")?.replacen("--", "/", 1);
+        Some(Snapshot { folder, repository, commit })
     })
 }
 
@@ -52,25 +60,30 @@ impl Origin {
     }
 
     fn at(path: &Path, files: &[std::path::PathBuf]) -> Result<Self> {
-        let (absolute, real) = (std::path::absolute(path).at(path)?, path.canonicalize().at(path)?);
-        let (repository, revision) = snapshot(&absolute).map(|(_, repository, commit)| (repository, commit)).unzip();
-        // A download into a folder of the user's choice leaves each file's commit in a note.
-        let noted = || {
-            let (folder, name) = (files.first()?.parent()?, files.first()?.file_name()?.display());
-            let note =
-                checkpoint::files::read_text(&folder.join(format!(".cache/huggingface/download/{name}.metadata")))
-                    .ok()?;
-            note.lines()
-                .next()
-                .filter(|line| line.len() == 40 && line.bytes().all(|b| b.is_ascii_hexdigit()))
-                .map(Into::into)
+        let absolute = std::path::absolute(path).at(path)?;
+        let (name, repository, revision) = match snapshot(&absolute) {
+            Some(Snapshot { repository, commit, .. }) => {
+                let name = repository.rsplit('/').next().unwrap_or_default().to_owned();
+                (name, Some(repository), Some(commit.to_owned()))
+            }
+            None => (local_name(&absolute)?, None, files.first().and_then(|file| noted_commit(file))),
         };
-        let local = match absolute.file_name().or(real.file_name()) {
-            // The name of a home folder is its user's.
-            Some(name) if std::env::home_dir().is_none_or(|home| home != real) => name.to_string_lossy().into(),
-            _ => "model".to_owned(),
-        };
-        let name = repository.as_ref().and_then(|id| id.rsplit('/').next()).map_or(local, Into::into);
-        Ok(Self { name, repository, revision: revision.or_else(noted), files: FileDigest::of_all(files)? })
+        Ok(Self { name, repository, revision, files: FileDigest::of_all(files)? })
     }
+}
+
+fn local_name(path: &Path) -> Result<String> {
+    let real = path.canonicalize().at(path)?;
+    // The name of a home folder is its user's.
+    let is_home = std::env::home_dir().is_some_and(|home| home == real);
+    let name = path.file_name().or(real.file_name()).filter(|_| !is_home);
+    Ok(name.map_or("model".into(), |name| name.to_string_lossy().into()))
+}
+
+/// A download into a folder of the user's choice leaves each file's commit in a note.
+fn noted_commit(file: &Path) -> Option<String> {
+    let note = format!(".cache/huggingface/download/{}.metadata", file.file_name()?.display());
+    let note = checkpoint::files::read_text(&file.parent()?.join(note)).ok()?;
+    let commit = note.lines().next()?;
+    (commit.len() == 40 && commit.bytes().all(|byte| byte.is_ascii_hexdigit())).then(|| commit.to_owned())
 }

@@ -43,27 +43,40 @@ pub fn verify(folder: &Path, runtime: &Runtime) -> Result<Verification> {
         let problems =
             Manifest::read(folder).and_then(|manifest| Ok(checkpoint::audit::check_files(folder, &manifest.files)?));
         found.check("sizes and hashes against the manifest", problems);
-    } else if crate::card::existing(folder).is_ok_and(|card| card.contains(MANIFEST_FILE)) {
+    } else if card_names_manifest(folder) {
         found.problems.push(format!("{MANIFEST_FILE}: the model card names it, but it is missing"));
     } else {
         found.skipped.push(format!("hashes: there is no {MANIFEST_FILE}"));
     }
-    let opened = Reader::open(folder).and_then(|reader| {
-        Ok((reader, checkpoint::files::read_json::<serde_json::Map<_, _>>(&folder.join("config.json"))?))
-    });
-    let (reader, config) = match opened {
-        Ok((reader, config)) => (reader, Value::from(config)),
+    match open(folder) {
+        Ok((reader, config)) => {
+            let index_problems = checkpoint::audit::check_index(folder, &reader);
+            found.check("the index against the shards", index_problems.map_err(Into::into));
+            found.check("the MTP head", head_problems(&reader));
+            check_config(&mut found, folder, reader, config, runtime);
+        }
         Err(error) => {
             found.problems.push(error.to_string());
             found.skipped.push("index, config and MTP head: the files cannot be opened".into());
-            return Ok(found);
         }
-    };
-    found.check("the index against the shards", checkpoint::audit::check_index(folder, &reader).map_err(Into::into));
-    found.check("the MTP head", head_problems(&reader));
+    }
+    Ok(found)
+}
+
+fn card_names_manifest(folder: &Path) -> bool {
+    checkpoint::files::read_text(&folder.join(crate::card::README)).is_ok_and(|card| card.contains(MANIFEST_FILE))
+}
+
+fn open(folder: &Path) -> Result<(Reader, Value)> {
+    let reader = Reader::open(folder)?;
+    let config: serde_json::Map<_, _> = checkpoint::files::read_json(&folder.join("config.json"))?;
+    Ok((reader, config.into()))
+}
+
+fn check_config(found: &mut Verification, folder: &Path, reader: Reader, config: Value, runtime: &Runtime) {
     if config["quantization"].get("mode").is_some_and(|mode| mode != "affine") {
         found.skipped.push("the config against the tensors: the quantization is not affine".into());
-        return Ok(found);
+        return;
     }
     let mut problems = config_problems(folder, &config, &reader);
     let own_code = config["model_file"].as_str();
@@ -76,34 +89,39 @@ pub fn verify(folder: &Path, runtime: &Runtime) -> Result<Verification> {
             let opened = Source::open(folder, &Head::Keep, runtime).and_then(|source| Companions::of(&source));
             found.check("the config against the tensors, and the tokenizer", opened.map(|_| Vec::new()));
             found.problems.append(&mut problems);
-            return Ok(found);
+            return;
         }
     }
     problems.extend(Container::safetensors(reader, &config).err().map(|error| error.to_string()));
     found.check("the quantization table against the tensors", Ok(problems));
-    Ok(found)
 }
 
 /// What makes mlx-lm refuse a config although every tensor has a shape that fits it.
 fn config_problems(folder: &Path, config: &Value, reader: &Reader) -> Vec<String> {
     let stored = |module: &str, part| reader.entries().contains_key(&format!("{module}.{part}"));
-    let entries = config["quantization"].as_object().into_iter().flatten();
-    let floats =
-        entries.filter(|(module, entry)| entry.is_object() && stored(module, "weight") && !stored(module, "scales"));
-    let floats = floats.map(|(module, _)| format!("config.json: it quantizes {module}, which is stored in float"));
-    let code = config["model_file"].as_str().filter(|name| !folder.join(name).is_file());
-    floats.chain(code.map(|name| format!("config.json: its model_file {name:?} is missing"))).collect()
+    let mut problems = Vec::new();
+    for (module, entry) in config["quantization"].as_object().into_iter().flatten() {
+        if entry.is_object() && stored(module, "weight") && !stored(module, "scales") {
+            problems.push(format!("config.json: it quantizes {module}, which is stored in float"));
+        }
+    }
+    if let Some(name) = config["model_file"].as_str().filter(|name| !folder.join(name).is_file()) {
+        problems.push(format!("config.json: its model_file {name:?} is missing"));
+    }
+    problems
 }
 
 pub(crate) fn head_problems(reader: &Reader) -> Result<Vec<String>> {
     let beside = |name: &str| reader.path_of("").with_file_name(name);
-    let index = beside(checkpoint::INDEX_FILE);
-    let index = index.exists().then(|| checkpoint::files::read_json(&index)).transpose()?;
-    let file = |name| reader.path_of(name).file_name().and_then(|file| file.to_str()).unwrap_or_default();
-    let entries = reader.entries().iter();
-    let stored: Vec<_> =
-        entries.map(|(name, entry)| mtp::Stored { name, shape: &entry.shape, file: file(name) }).collect();
-    Ok(mtp::check(&checkpoint::files::read_json(&beside("config.json"))?, &index.unwrap_or_default(), &stored))
+    let index_path = beside(checkpoint::INDEX_FILE);
+    let index = if index_path.exists() { checkpoint::files::read_json(&index_path)? } else { Value::Null };
+    let config = checkpoint::files::read_json(&beside("config.json"))?;
+    let mut stored = Vec::new();
+    for (name, entry) in reader.entries() {
+        let file = reader.path_of(name).file_name().and_then(|file| file.to_str()).unwrap_or_default();
+        stored.push(mtp::Stored { name, shape: &entry.shape, file });
+    }
+    Ok(mtp::check(&config, &index, &stored))
 }
 
 /// Compares a published repository's sizes and hashes with the manifest in `folder`, or without one, with the manifest
