@@ -4,9 +4,12 @@ mod bundle;
 mod knapsack;
 mod policy;
 mod problem;
+mod search;
+mod solve;
 
 pub use policy::Policy;
-pub use problem::{Budget, Choice, FLOAT_BITS, Item, Pinned, Problem, Solution, Solver};
+pub use problem::{Choice, FLOAT_BITS, Item, Pinned, Problem};
+pub use solve::{Budget, Solution, Solver};
 
 /// Why a problem could not be stated or solved.
 #[derive(Debug, thiserror::Error)]

@@ -1,9 +1,10 @@
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use globset::{GlobBuilder, GlobMatcher};
 use serde::Deserialize;
 
-use crate::{Error, Item, Problem};
+use crate::{Error, Item, Pinned, Problem};
 
 const VERSION: u32 = 1;
 const MAX_BYTES: usize = 1 << 20;
@@ -54,14 +55,17 @@ pub struct Policy {
 /// The first layer and the last. Read as a tuple, a longer list would lose its other entries unseen.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "Vec<i64>")]
-struct Layers(i64, i64);
+struct Layers {
+    first: i64,
+    last: i64,
+}
 
 impl TryFrom<Vec<i64>> for Layers {
     type Error = &'static str;
 
     fn try_from(list: Vec<i64>) -> Result<Self, Self::Error> {
         let [first, last] = list.try_into().map_err(|_| "layers must be two numbers: the first and the last")?;
-        Ok(Self(first, last))
+        Ok(Self { first, last })
     }
 }
 
@@ -152,76 +156,135 @@ impl Policy {
     }
 
     fn apply(&self, problem: &mut Problem, yielding: bool) -> Result<Vec<String>, Error> {
+        let free = Pinned { bits: false, group: false };
+        let spared =
+            (0..problem.items().len()).map(|item| if yielding { problem.pinned(item) } else { free }).collect();
+        let mut constrainer = Constrainer { problem, spared };
         let mut idle = Vec::new();
-        let pinned: Vec<_> = (0..problem.items().len()).map(|item| problem.pinned(item)).collect();
-        let select = |problem: &Problem, selector: &Selector, reason: &str| {
-            let mut items =
-                selector.select(problem.items()).map_err(|cause| Error::Policy(format!("{reason}: {cause}")))?;
-            items.retain(|&item| !(yielding && pinned[item].bits));
-            Ok::<_, Error>(items)
-        };
         for (number, rule) in (1..).zip(&self.rule) {
             let reason = format!("policy {}, rule {number}", self.name);
-            let selector = Selector { roles: rule.roles.clone(), names: rule.names.clone(), layers: rule.layers };
-            let items = select(problem, &selector, &reason)?;
-            idle.extend(items.is_empty().then(|| reason.clone()));
-            for item in items {
-                rule.min_bits.inspect(|&bits| problem.floor(item, bits, &reason));
-                rule.bits.inspect(|&bits| problem.pin_bits(item, bits, &reason));
-                rule.group.inspect(|&group| problem.pin_group(item, group, &reason));
+            if !constrainer.rule(rule, &reason)? {
+                idle.push(reason);
             }
         }
-        for (number, Order { higher, lower }) in (1..).zip(&self.order) {
+        for (number, order) in (1..).zip(&self.order) {
             let reason = format!("policy {}, order {number}", self.name);
-            let (lower, links) = (by_layer(problem, select(problem, lower, &reason)?), problem.links.len());
-            for high in select(problem, higher, &reason)? {
-                for &low in lower.get(&problem.items()[high].layer).into_iter().flatten() {
-                    problem.order(high, low, &reason);
-                }
+            if !constrainer.order(order, &reason)? {
+                idle.push(reason);
             }
-            idle.extend((problem.links.len() == links).then_some(reason));
         }
         for (number, selector) in (1..).zip(&self.tie) {
             let reason = format!("policy {}, tie {number}", self.name);
-            let (mut tied, links) = (select(problem, selector, &reason)?, problem.links.len());
-            tied.retain(|&item| !(yielding && pinned[item].group));
-            for pair in by_layer(problem, tied).values().flat_map(|items| items.windows(2)) {
-                problem.tie(pair[0], pair[1], &reason);
+            if !constrainer.tie(selector, &reason)? {
+                idle.push(reason);
             }
-            idle.extend((problem.links.len() == links).then_some(reason));
         }
         Ok(idle)
     }
 }
 
-fn by_layer(problem: &Problem, items: Vec<usize>) -> BTreeMap<Option<usize>, Vec<usize>> {
-    let mut layers: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    items.into_iter().for_each(|item| layers.entry(problem.items()[item].layer).or_default().push(item));
-    layers
+/// Adds constraints to a problem. Each kind's method says whether it found anything to apply to.
+struct Constrainer<'a> {
+    problem: &'a mut Problem,
+    /// For each item, the earlier pins that the policy yields to.
+    spared: Vec<Pinned>,
+}
+
+impl Constrainer<'_> {
+    fn select(&self, selector: &Selector, reason: &str) -> Result<Vec<usize>, Error> {
+        let mut items =
+            selector.select(self.problem.items()).map_err(|cause| Error::Policy(format!("{reason}: {cause}")))?;
+        items.retain(|&item| !self.spared[item].bits);
+        Ok(items)
+    }
+
+    fn by_layer(&self, items: Vec<usize>) -> BTreeMap<Option<usize>, Vec<usize>> {
+        let mut layers: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for item in items {
+            layers.entry(self.problem.items()[item].layer).or_default().push(item);
+        }
+        layers
+    }
+
+    fn rule(&mut self, rule: &Rule, reason: &str) -> Result<bool, Error> {
+        let selector = Selector { roles: rule.roles.clone(), names: rule.names.clone(), layers: rule.layers };
+        let items = self.select(&selector, reason)?;
+        for &item in &items {
+            if let Some(bits) = rule.min_bits {
+                self.problem.floor(item, bits, reason);
+            }
+            if let Some(bits) = rule.bits {
+                self.problem.pin_bits(item, bits, reason);
+            }
+            if let Some(group) = rule.group {
+                self.problem.pin_group(item, group, reason);
+            }
+        }
+        Ok(!items.is_empty())
+    }
+
+    fn order(&mut self, order: &Order, reason: &str) -> Result<bool, Error> {
+        let links_before = self.problem.links.len();
+        let lower = self.by_layer(self.select(&order.lower, reason)?);
+        for high in self.select(&order.higher, reason)? {
+            let layer = self.problem.items()[high].layer;
+            for &low in lower.get(&layer).into_iter().flatten() {
+                self.problem.order(high, low, reason);
+            }
+        }
+        Ok(self.problem.links.len() > links_before)
+    }
+
+    fn tie(&mut self, selector: &Selector, reason: &str) -> Result<bool, Error> {
+        let links_before = self.problem.links.len();
+        let mut tied = self.select(selector, reason)?;
+        tied.retain(|&item| !self.spared[item].group);
+        for items in self.by_layer(tied).values() {
+            for &[first, second] in items.array_windows() {
+                self.problem.tie(first, second, reason);
+            }
+        }
+        Ok(self.problem.links.len() > links_before)
+    }
 }
 
 impl Selector {
     fn select(&self, items: &[Item]) -> Result<Vec<usize>, String> {
-        let matcher = |pattern: &String| {
-            let glob = GlobBuilder::new(pattern.trim().trim_end_matches(".weight")).case_insensitive(true).build();
-            let matcher = glob.map_err(|error| error.to_string())?.compile_matcher();
-            let used = items.iter().any(|item| matcher.is_match(&item.name));
-            used.then_some(matcher).ok_or_else(|| format!("the pattern {pattern:?} matches no tensor"))
+        let matchers = self.names.iter().flatten().map(|pattern| matcher(pattern, items));
+        let matchers = matchers.collect::<Result<Vec<_>, _>>()?;
+        let layers = self.layers.map(|layers| layers.among(items)).transpose()?;
+        let is_selected = |item: &Item| {
+            let is_its_role = |role: &String| role.trim().eq_ignore_ascii_case(&item.role);
+            let is_its_name = |matcher: &GlobMatcher| matcher.is_match(&item.name);
+            let has_its_layer =
+                |range: &RangeInclusive<i64>| item.layer.is_some_and(|layer| range.contains(&(layer as i64)));
+            self.roles.as_ref().is_none_or(|roles| roles.iter().any(is_its_role))
+                && (self.names.is_none() || matchers.iter().any(is_its_name))
+                && layers.as_ref().is_none_or(has_its_layer)
         };
-        let matchers: Vec<GlobMatcher> = self.names.iter().flatten().map(matcher).collect::<Result<_, _>>()?;
+        Ok((0..items.len()).filter(|&index| is_selected(&items[index])).collect())
+    }
+}
+
+/// Compiles a pattern, which must match one of the `items`.
+fn matcher(pattern: &str, items: &[Item]) -> Result<GlobMatcher, String> {
+    let glob = GlobBuilder::new(pattern.trim().trim_end_matches(".weight")).case_insensitive(true).build();
+    let matcher = glob.map_err(|error| error.to_string())?.compile_matcher();
+    if !items.iter().any(|item| matcher.is_match(&item.name)) {
+        return Err(format!("the pattern {pattern:?} matches no tensor"));
+    }
+    Ok(matcher)
+}
+
+impl Layers {
+    /// The range counted from the start, and cut to the layers that the `items` have.
+    fn among(self, items: &[Item]) -> Result<RangeInclusive<i64>, String> {
         let count = items.iter().filter_map(|item| item.layer).max().map_or(0, |last| last as i64 + 1);
-        let from_start = |layer: i64| if layer < 0 { layer + count } else { layer };
-        let layers = self.layers.map(|Layers(first, last)| from_start(first).max(0)..=from_start(last).min(count - 1));
-        if layers.as_ref().is_some_and(|range| range.is_empty()) {
+        let [first, last] = [self.first, self.last].map(|layer| if layer < 0 { layer + count } else { layer });
+        let range = first.max(0)..=last.min(count - 1);
+        if range.is_empty() {
             return Err(format!("the layer range holds none of the {count} layers"));
         }
-        let selected = |item: &Item| {
-            self.roles
-                .as_ref()
-                .is_none_or(|roles| roles.iter().any(|role| role.trim().eq_ignore_ascii_case(&item.role)))
-                && (self.names.is_none() || matchers.iter().any(|matcher| matcher.is_match(&item.name)))
-                && layers.as_ref().is_none_or(|range| item.layer.is_some_and(|layer| range.contains(&(layer as i64))))
-        };
-        Ok((0..items.len()).filter(|&index| selected(&items[index])).collect())
+        Ok(range)
     }
 }

@@ -1,8 +1,6 @@
 use serde::Serialize;
 
 use crate::Error;
-use crate::bundle::{Bundle, bundles};
-use crate::knapsack::{self, Point};
 
 /// The [`Choice::bits`] of a tensor left in float. Its group is 0.
 pub const FLOAT_BITS: usize = 16;
@@ -42,54 +40,6 @@ pub struct Item {
     pub choices: Vec<Choice>,
 }
 
-/// What a plan may spend.
-#[derive(Clone, Copy, Debug)]
-pub struct Budget {
-    /// The most bytes.
-    pub bytes: u64,
-    /// The most traffic. It is met by pricing traffic, so such a plan is good but not proven best.
-    pub traffic: Option<u64>,
-}
-
-impl Budget {
-    /// A budget of bytes alone.
-    pub fn bytes(bytes: u64) -> Self {
-        Self { bytes, traffic: None }
-    }
-}
-
-/// How to search.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Solver {
-    /// Always takes the step that removes the most error per byte.
-    Greedy,
-    /// The default. Finds the optimum. If that would take more than a fixed amount of work, [`Solution::gap`] is above zero.
-    #[default]
-    Exact,
-}
-
-/// One pick per item, and what they add up to.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Solution {
-    /// Each item's index into its choices.
-    pub picks: Vec<usize>,
-    /// The total size.
-    pub bytes: u64,
-    /// The total error.
-    pub error: f64,
-    /// The total traffic.
-    pub traffic: u64,
-    /// An error that no allowed plan within the budget can go below.
-    pub bound: f64,
-}
-
-impl Solution {
-    /// The share of the error that a better plan could still remove, at most. It assumes no negative errors.
-    pub fn gap(&self) -> f64 {
-        if self.error == 0.0 { 0.0 } else { ((self.error - self.bound) / self.error.abs()).max(0.0) }
-    }
-}
-
 /// The result of [`Problem::pinned`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pinned {
@@ -117,21 +67,39 @@ impl Link {
     }
 }
 
-/// What may be asked of one item, each with its reason.
+#[derive(Clone, Debug)]
+struct Limit {
+    value: usize,
+    reason: String,
+}
+
+impl Limit {
+    fn new(value: usize, reason: &str) -> Self {
+        Self { value, reason: reason.to_owned() }
+    }
+}
+
+/// What is asked of one item.
 #[derive(Clone, Debug, Default)]
 struct Limits {
-    floor: Option<(usize, String)>,
-    bits: Option<(usize, String)>,
-    group: Option<(usize, String)>,
+    floor: Option<Limit>,
+    bits: Option<Limit>,
+    group: Option<Limit>,
 }
 
 impl Limits {
-    fn stated(&self) -> impl Iterator<Item = String> {
-        let limits = [("at least", &self.floor, " bits"), ("exactly", &self.bits, " bits"), ("group", &self.group, "")];
-        limits.into_iter().filter_map(|(what, limit, unit)| {
-            limit.as_ref().map(|(value, reason)| format!("{what} {value}{unit} ({reason})"))
-        })
+    fn stated(&self) -> Vec<String> {
+        let floor = self.floor.as_ref().map(|Limit { value, reason }| format!("at least {value} bits ({reason})"));
+        let bits = self.bits.as_ref().map(|Limit { value, reason }| format!("exactly {value} bits ({reason})"));
+        let group = self.group.as_ref().map(|Limit { value, reason }| format!("group {value} ({reason})"));
+        [floor, bits, group].into_iter().flatten().collect()
     }
+}
+
+/// Among the `choices` with these `bits`, the largest group up to `wanted`, or else the smallest.
+fn nearest_group(choices: &[Choice], bits: usize, wanted: usize) -> Option<usize> {
+    let groups = || choices.iter().filter(|choice| choice.bits == bits).map(|choice| choice.group);
+    groups().filter(|&group| group <= wanted).max().or_else(|| groups().min())
 }
 
 /// Items and the constraints on them. Items are named by their index, and a wrong index panics.
@@ -168,26 +136,21 @@ impl Problem {
         self.items.iter().position(|item| item.name == name)
     }
 
-    /// Each item with the choice that a solution of this problem gives it.
-    pub fn chosen<'a>(&'a self, solution: &'a Solution) -> impl Iterator<Item = (&'a Item, &'a Choice)> {
-        self.items.iter().zip(&solution.picks).map(|(item, &pick)| (item, &item.choices[pick]))
-    }
-
     /// Gives `item` at least `bits` bits, unless it has only one choice. The highest floor holds.
     pub fn floor(&mut self, item: usize, bits: usize, reason: &str) {
-        if self.limits[item].floor.as_ref().is_none_or(|(floor, _)| bits > *floor) {
-            self.limits[item].floor = Some((bits, reason.to_owned()));
+        if self.limits[item].floor.as_ref().is_none_or(|floor| bits > floor.value) {
+            self.limits[item].floor = Some(Limit::new(bits, reason));
         }
     }
 
     /// Gives `item` exactly `bits` bits, unless it has only one choice. The last pin holds.
     pub fn pin_bits(&mut self, item: usize, bits: usize, reason: &str) {
-        self.limits[item].bits = Some((bits, reason.to_owned()));
+        self.limits[item].bits = Some(Limit::new(bits, reason));
     }
 
     /// Gives `item` this group, or else its largest smaller one, or else its smallest. The last pin holds.
     pub fn pin_group(&mut self, item: usize, group: usize, reason: &str) {
-        self.limits[item].group = Some((group, reason.to_owned()));
+        self.limits[item].group = Some(Limit::new(group, reason));
     }
 
     /// What is pinned for the item.
@@ -213,15 +176,16 @@ impl Problem {
 
     /// The reason of a floor or pin that rules this choice out.
     fn objection(&self, item: usize, choice: &Choice) -> Option<&str> {
-        let (limits, choices) = (&self.limits[item], &self.items[item].choices);
-        let same_bits = choices.iter().filter(|other| other.bits == choice.bits).map(|other| other.group);
-        let nearest = |group| same_bits.clone().filter(|&other| other <= group).max().or(same_bits.clone().min());
-        let broken = [
-            limits.floor.as_ref().filter(|(floor, _)| choice.bits < *floor),
-            limits.bits.as_ref().filter(|(bits, _)| choice.bits != *bits),
-            limits.group.as_ref().filter(|(group, _)| nearest(*group) != Some(choice.group)),
-        ];
-        broken.into_iter().flatten().next().filter(|_| choices.len() > 1).map(|(_, reason)| reason.as_str())
+        let choices = &self.items[item].choices;
+        if choices.len() == 1 {
+            return None;
+        }
+        let Limits { floor, bits, group } = &self.limits[item];
+        let floor = floor.as_ref().filter(|floor| choice.bits < floor.value);
+        let bits = bits.as_ref().filter(|bits| choice.bits != bits.value);
+        let group =
+            group.as_ref().filter(|group| nearest_group(choices, choice.bits, group.value) != Some(choice.group));
+        floor.or(bits).or(group).map(|limit| limit.reason.as_str())
     }
 
     pub(crate) fn allowed(&self, item: usize) -> impl Iterator<Item = usize> {
@@ -230,16 +194,18 @@ impl Problem {
     }
 
     pub(crate) fn conflict(&self, item: usize) -> Error {
-        let links = self.links.iter().filter(|link| link.items.contains(&item)).map(|link| {
+        let mut demands = self.limits[item].stated();
+        for link in self.links.iter().filter(|link| link.items.contains(&item)) {
             let [first, second] = link.items.map(|item| &self.items[item].name);
-            let other = link.items[usize::from(link.items[0] == item)];
-            let theirs =
-                self.limits[other].stated().map(|limit| format!(", {} having {limit}", self.items[other].name));
             let relation = if link.tie { "tied to" } else { "at least" };
-            format!("{first} {relation} {second} ({}){}", link.reason, theirs.collect::<String>())
-        });
-        let limits = self.limits[item].stated();
-        let cause = format!("no choice meets all of: {}", limits.chain(links).collect::<Vec<_>>().join("; "));
+            let mut demand = format!("{first} {relation} {second} ({})", link.reason);
+            let other = if link.items[0] == item { link.items[1] } else { link.items[0] };
+            for limit in self.limits[other].stated() {
+                demand += &format!(", {} having {limit}", self.items[other].name);
+            }
+            demands.push(demand);
+        }
+        let cause = format!("no choice meets all of: {}", demands.join("; "));
         Error::Item { item: self.items[item].name.clone(), cause }
     }
 
@@ -251,94 +217,10 @@ impl Problem {
         let chosen = |item: usize| &self.items[item].choices[picks[item]];
         let mut reasons: Vec<_> = (0..self.items.len()).map(|item| self.objection(item, chosen(item))).collect();
         for link in self.links.iter().filter(|link| !link.holds(link.items.map(chosen))) {
-            link.items.iter().for_each(|&item| _ = reasons[item].get_or_insert(&link.reason));
+            for item in link.items {
+                reasons[item].get_or_insert(&link.reason);
+            }
         }
         reasons
     }
-
-    /// The plan with the fewest bytes.
-    ///
-    /// # Errors
-    /// [`Error::Item`] if the constraints contradict each other.
-    pub fn smallest(&self) -> Result<Solution, Error> {
-        let bundles = bundles(self, 0.0)?;
-        let solution = self.solution(&bundles, &vec![0; bundles.len()], 0.0);
-        Ok(Solution { bound: solution.error, ..solution })
-    }
-
-    /// The plan with the least error within `budget`.
-    ///
-    /// # Errors
-    /// [`Error::BudgetTooSmall`] or [`Error::TrafficTooSmall`] with the least that would do, and [`Error::Item`] if
-    /// the constraints contradict each other.
-    pub fn solve(&self, budget: Budget, solver: Solver) -> Result<Solution, Error> {
-        let free = self.solve_priced(budget.bytes, solver, 0.0)?;
-        let Some(cap) = budget.traffic.filter(|&cap| free.traffic > cap) else { return Ok(free) };
-        let scale = self.smallest()?.error.abs().max(f64::MIN_POSITIVE) / free.traffic as f64;
-        let (mut cheap, mut dear) = (scale * 1e-12, scale * 1e9);
-        let mut fitting = self.solve_priced(budget.bytes, solver, dear)?;
-        if fitting.traffic > cap {
-            return Err(Error::TrafficTooSmall { cap, smallest: fitting.traffic });
-        }
-        let mut bound = free.bound;
-        for _ in 0..20 {
-            let price = cheap.sqrt() * dear.sqrt();
-            let solution = self.solve_priced(budget.bytes, solver, price)?;
-            bound = bound.max(solution.bound - price * cap as f64);
-            *(if solution.traffic > cap { &mut cheap } else { &mut dear }) = price;
-            if solution.traffic <= cap && solution.error < fitting.error {
-                fitting = solution;
-            }
-        }
-        Ok(Solution { bound, ..fitting })
-    }
-
-    fn solve_priced(&self, budget: u64, solver: Solver, traffic_price: f64) -> Result<Solution, Error> {
-        let bundles = bundles(self, traffic_price)?;
-        let points = points(&bundles);
-        let smallest = points.iter().map(|front| front[0].bytes).sum();
-        if smallest > budget {
-            return Err(Error::BudgetTooSmall { budget, smallest });
-        }
-        let (picks, bound) = knapsack::solve(&points, budget, solver == Solver::Exact);
-        Ok(self.solution(&bundles, &picks, bound))
-    }
-
-    /// Bytes and error of optimal plans, from the smallest to the best: the lower convex hull of all allowed plans.
-    /// [`solve`](Self::solve) at one of those sizes gives the plan.
-    ///
-    /// # Errors
-    /// [`Error::Item`] if the constraints contradict each other.
-    pub fn frontier(&self) -> Result<Vec<(u64, f64)>, Error> {
-        let points = points(&bundles(self, 0.0)?);
-        // Summed from the best plan down, so that small errors are not lost beside large ones.
-        let mut at = knapsack::total(&points, &points.iter().map(|front| front.len() - 1).collect::<Vec<_>>());
-        let mut frontier = vec![(at.bytes, at.error)];
-        for step in knapsack::steps(&points).iter().rev() {
-            let (from, to) = (points[step.item][step.from], points[step.item][step.to]);
-            at = Point { bytes: at.bytes - (to.bytes - from.bytes), error: at.error + (from.error - to.error) };
-            frontier.push((at.bytes, at.error));
-        }
-        frontier.reverse();
-        Ok(frontier)
-    }
-
-    fn solution(&self, bundles: &[Bundle], bundle_picks: &[usize], bound: f64) -> Solution {
-        let mut picks = vec![0; self.items.len()];
-        for (bundle, &pick) in bundles.iter().zip(bundle_picks) {
-            bundle.members.iter().zip(&bundle.combinations[pick].1).for_each(|(&item, &pick)| picks[item] = pick);
-        }
-        let chosen = self.items.iter().zip(&picks).map(|(item, &pick)| item.choices[pick]);
-        Solution {
-            bytes: chosen.clone().map(|choice| choice.bytes).sum(),
-            error: chosen.clone().map(|choice| choice.error).sum(),
-            traffic: chosen.map(|choice| choice.traffic).sum(),
-            bound,
-            picks,
-        }
-    }
-}
-
-fn points(bundles: &[Bundle]) -> Vec<Vec<Point>> {
-    bundles.iter().map(|bundle| bundle.combinations.iter().map(|combination| combination.0).collect()).collect()
 }

@@ -31,7 +31,8 @@ struct Side {
 
 #[derive(Clone, Copy)]
 struct Running {
-    sides: [Side; 2],
+    reference: Side,
+    candidate: Side,
     /// The sum of `e^(reference - first) * (reference - candidate)`.
     gap: f64,
     target: Option<u32>,
@@ -71,10 +72,8 @@ impl Comparison {
     /// Starts on one position per entry of `targets`: the true next token, where it is known.
     pub fn new(targets: &[Option<u32>]) -> Self {
         let side = Side { first: f32::MIN, second: f32::MIN, best: 0, mass: 0.0, target: 0.0 };
-        Self {
-            positions: targets.iter().map(|&target| Running { sides: [side; 2], gap: 0.0, target }).collect(),
-            seen: 0,
-        }
+        let start = |&target| Running { reference: side, candidate: side, gap: 0.0, target };
+        Self { positions: targets.iter().map(start).collect(), seen: 0 }
     }
 
     /// Adds a band of the vocabulary: the logits of the token ids after those added so far, one row per position.
@@ -86,10 +85,10 @@ impl Comparison {
             let shapes = format!("{:?} and {:?}", reference.shape(), candidate.shape());
             return Err(Error::Shape(format!("logits of {shapes} do not fit {} positions", self.positions.len())));
         }
-        let (reference, candidate) = (reference.as_standard_layout(), candidate.as_standard_layout());
-        for (running, (reference, candidate)) in
-            self.positions.iter_mut().zip(reference.rows().into_iter().zip(candidate.rows()))
-        {
+        let reference = reference.as_standard_layout();
+        let candidate = candidate.as_standard_layout();
+        let pairs = reference.rows().into_iter().zip(candidate.rows());
+        for (running, (reference, candidate)) in self.positions.iter_mut().zip(pairs) {
             let rows = [reference, candidate].map(|row| row.to_slice().expect("the layout is standard"));
             dispatch!(Level::new(), simd => running.add(simd, self.seen, rows))?;
         }
@@ -102,23 +101,7 @@ impl Comparison {
     /// # Errors
     /// [`Error::Shape`] if no logits were added, or a target lies past them.
     pub fn finish(self) -> Result<Vec<Position>, Error> {
-        let finish = |Running { sides, gap, target }: Running| {
-            if target.unwrap_or(0) as usize >= self.seen {
-                return Err(Error::Shape(format!(
-                    "token {} is past the {} logits given",
-                    target.unwrap_or(0),
-                    self.seen
-                )));
-            }
-            let normalizers = sides.map(|side| f64::from(side.first) + side.mass.ln());
-            Ok(Position {
-                kl: (gap / sides[0].mass - (normalizers[0] - normalizers[1])).max(0.0),
-                agree: sides[0].best == sides[1].best,
-                margin: f64::from(sides[0].first) - f64::from(sides[0].second),
-                target: target.map(|_| [0, 1].map(|side| f64::from(sides[side].target) - normalizers[side])),
-            })
-        };
-        self.positions.iter().copied().map(finish).collect()
+        self.positions.iter().map(|running| running.finish(self.seen)).collect()
     }
 }
 
@@ -145,18 +128,29 @@ fn exp<S: Simd>(x: f64x8<S>) -> f64x8<S> {
 }
 
 impl Side {
+    /// The logarithm of the softmax's denominator.
+    fn normalizer(&self) -> f64 {
+        f64::from(self.first) + self.mass.ln()
+    }
+
     /// Takes in a band's leaders and target, and returns the factor on earlier sums. `None` if it is not finite.
     #[inline(always)]
     fn scan<S: Simd>(&mut self, simd: S, seen: usize, logits: &[f32], target: Option<u32>) -> Option<f64> {
-        let (mut largest, mut poison, before) = (f32x16::splat(simd, f32::MIN), f32x16::splat(simd, 0.0), self.first);
+        let earlier_first = self.first;
+        let mut largest = f32x16::splat(simd, f32::MIN);
+        // Zero times an infinity or a NaN is NaN, and times anything else zero.
+        let mut poison = f32x16::splat(simd, 0.0);
         for start in (0..logits.len()).step_by(16) {
             let values = load(simd, logits, start);
-            (largest, poison) = (largest.max(values), poison + values * 0.0);
+            largest = largest.max(values);
+            poison += values * 0.0;
         }
         if largest.reduce_max() > self.second {
             for (token, &logit) in (seen..).zip(logits) {
                 if logit > self.first {
-                    (self.second, self.first, self.best) = (self.first, logit, token);
+                    self.second = self.first;
+                    self.first = logit;
+                    self.best = token;
                 } else if logit > self.second {
                     self.second = logit;
                 }
@@ -165,22 +159,41 @@ impl Side {
         if let Some(&logit) = target.and_then(|target| logits.get((target as usize).checked_sub(seen)?)) {
             self.target = logit;
         }
-        poison.simd_eq(0.0).all_true().then(|| (f64::from(before) - f64::from(self.first)).exp())
+        poison.simd_eq(0.0).all_true().then(|| (f64::from(earlier_first) - f64::from(self.first)).exp())
     }
 }
 
 impl Running {
+    fn finish(&self, vocabulary: usize) -> Result<Position, Error> {
+        let Self { reference, candidate, gap, target } = self;
+        let token = target.unwrap_or(0);
+        if token as usize >= vocabulary {
+            return Err(Error::Shape(format!("token {token} is past the {vocabulary} logits given")));
+        }
+        let normalizers = [reference.normalizer(), candidate.normalizer()];
+        let log_probabilities =
+            [f64::from(reference.target) - normalizers[0], f64::from(candidate.target) - normalizers[1]];
+        Ok(Position {
+            kl: (gap / reference.mass - (normalizers[0] - normalizers[1])).max(0.0),
+            agree: reference.best == candidate.best,
+            margin: f64::from(reference.first) - f64::from(reference.second),
+            target: target.and(Some(log_probabilities)),
+        })
+    }
+
     #[inline(always)]
     fn add<S: Simd>(&mut self, simd: S, seen: usize, [reference, candidate]: [&[f32]; 2]) -> Result<(), Error> {
-        let [ours, theirs] = &mut self.sides;
+        let Self { reference: ours, candidate: theirs, .. } = self;
         let our_factor = ours.scan(simd, seen, reference, self.target).ok_or(Error::NotFinite("reference"))?;
         let their_factor = theirs.scan(simd, seen, candidate, self.target).ok_or(Error::NotFinite("candidate"))?;
         let [mut our_mass, mut their_mass, mut gap] = [f64x8::splat(simd, 0.0); 3];
         for start in (0..reference.len()).step_by(16) {
-            let (p, q) = (load(simd, reference, start).widen(), load(simd, candidate, start).widen());
-            for (p, q) in [(p.0, q.0), (p.1, q.1)] {
+            let (p_low, p_high) = load(simd, reference, start).widen();
+            let (q_low, q_high) = load(simd, candidate, start).widen();
+            for (p, q) in [(p_low, q_low), (p_high, q_high)] {
                 let weight = exp(p - f64::from(ours.first));
-                (our_mass, gap) = (our_mass + weight, weight.mul_add(p - q, gap));
+                our_mass += weight;
+                gap = weight.mul_add(p - q, gap);
                 their_mass += exp(q - f64::from(theirs.first));
             }
         }

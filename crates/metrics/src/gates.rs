@@ -1,3 +1,5 @@
+use std::collections::HashSet;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{CaseScore, Error, Scores, Split, Summary};
@@ -45,30 +47,42 @@ impl Gates {
     /// [`Error::Shape`] if there is no case, or one has no position.
     pub fn check(&self, scores: &Scores) -> Result<Vec<Failure>, Error> {
         let heldout = scores.0.iter().filter(|case| case.split == Split::Heldout);
-        let covered: std::collections::HashSet<_> = heldout.map(|case| &case.language).collect();
-        let judged = |case: &CaseScore| case.split == Split::Heldout || !covered.contains(&case.language);
-        let mut failures = Vec::new();
-        let mut check = |scope: &str, summary: Summary, [kl, ratio]: [(&str, f64); 2], top1: f64| {
-            let ppl_ratio = summary.perplexity.map_or(0.0, |perplexity| perplexity.ppl_ratio);
-            let checks = [
-                (kl, summary.kl, summary.kl <= kl.1),
-                (ratio, ppl_ratio, ppl_ratio <= ratio.1),
-                (("top1", top1), summary.top1, summary.top1 >= top1),
-            ];
-            for ((gate, limit), value, _) in checks.into_iter().filter(|(_, _, kept)| !kept) {
-                failures.push(Failure { scope: scope.to_owned(), gate: gate.to_owned(), value, limit });
-            }
-        };
-        let means = [("kl", self.kl), ("ppl_ratio", self.ppl_ratio)];
-        check("all", scores.summary(judged)?, means, self.top1);
+        let covered: HashSet<_> = heldout.map(|case| &case.language).collect();
+        let is_judged = |case: &CaseScore| case.split == Split::Heldout || !covered.contains(&case.language);
+        let mut failures = self.check_group("all", &scores.summary(is_judged)?);
         for language in scores.languages() {
-            let summary = scores.summary(|case| judged(case) && case.language.as_deref() == Some(language))?;
-            check(&format!("language {language}"), summary, means, self.top1);
+            let summary = scores.summary(|case| is_judged(case) && case.language.as_deref() == Some(language))?;
+            failures.extend(self.check_group(&format!("language {language}"), &summary));
         }
-        for case in scores.0.iter().filter(|case| judged(case)) {
-            let limits = [("case_kl", self.case_kl), ("case_ppl_ratio", self.case_ppl_ratio)];
-            check(&format!("case {}", case.id), Summary::of(&[&case.positions])?, limits, 0.0);
+        for case in scores.0.iter().filter(|case| is_judged(case)) {
+            failures.extend(self.check_case(&format!("case {}", case.id), &Summary::of(&[&case.positions])?));
         }
         Ok(failures)
     }
+
+    fn check_group(&self, scope: &str, summary: &Summary) -> Vec<Failure> {
+        let kl = at_most(scope, "kl", summary.kl, self.kl);
+        let ratio = at_most(scope, "ppl_ratio", ppl_ratio(summary), self.ppl_ratio);
+        let top1 = at_least(scope, "top1", summary.top1, self.top1);
+        [kl, ratio, top1].into_iter().flatten().collect()
+    }
+
+    fn check_case(&self, scope: &str, summary: &Summary) -> Vec<Failure> {
+        let kl = at_most(scope, "case_kl", summary.kl, self.case_kl);
+        let ratio = at_most(scope, "case_ppl_ratio", ppl_ratio(summary), self.case_ppl_ratio);
+        [kl, ratio].into_iter().flatten().collect()
+    }
+}
+
+fn ppl_ratio(summary: &Summary) -> f64 {
+    summary.perplexity.as_ref().map_or(0.0, |perplexity| perplexity.ppl_ratio)
+}
+
+/// A NaN keeps no limit, here or in [`at_least`].
+fn at_most(scope: &str, gate: &str, value: f64, limit: f64) -> Option<Failure> {
+    if value <= limit { None } else { Some(Failure { scope: scope.into(), gate: gate.into(), value, limit }) }
+}
+
+fn at_least(scope: &str, gate: &str, value: f64, limit: f64) -> Option<Failure> {
+    if value >= limit { None } else { Some(Failure { scope: scope.into(), gate: gate.into(), value, limit }) }
 }

@@ -46,7 +46,8 @@ impl Scores {
     /// # Errors
     /// [`Error::Shape`] if they have no position.
     pub fn summary(&self, keep: impl Fn(&CaseScore) -> bool) -> Result<Summary, Error> {
-        Summary::of(&self.0.iter().filter(|case| keep(case)).map(|case| &case.positions[..]).collect::<Vec<_>>())
+        let windows: Vec<_> = self.0.iter().filter(|case| keep(case)).map(|case| &case.positions[..]).collect();
+        Summary::of(&windows)
     }
 
     /// The languages of the cases, sorted.
@@ -71,10 +72,12 @@ impl Scores {
         if ours.len() != theirs.len() || !ours.iter().zip(&theirs).all(alike) {
             return Err(Error::Shape("the two candidates were not scored on the same cases in the same order".into()));
         }
-        let differences = |(ours, theirs): (&CaseScore, &CaseScore)| {
-            ours.positions.iter().zip(&theirs.positions).map(|(ours, theirs)| ours.kl - theirs.kl).collect::<Vec<_>>()
-        };
-        Ok(Estimate::clustered(&ours.into_iter().zip(theirs).map(differences).collect::<Vec<_>>()))
+        let mut differences: Vec<Vec<f64>> = Vec::new();
+        for (ours, theirs) in ours.into_iter().zip(theirs) {
+            let pairs = ours.positions.iter().zip(&theirs.positions);
+            differences.push(pairs.map(|(ours, theirs)| ours.kl - theirs.kl).collect());
+        }
+        Ok(Estimate::clustered(&differences))
     }
 }
 
@@ -89,8 +92,9 @@ pub struct Selection {
 
 /// Among the candidates within 1% of the smallest size in bytes, chooses the least calibration KL, the first on a tie.
 pub fn select(candidates: &[(u64, CalibrationKl)]) -> Option<Selection> {
-    let limit = candidates.iter().map(|candidate| candidate.0).min()? as f64 / (1.0 - EQUAL_SIZE);
-    let (rivals, controls): (Vec<_>, _) = (0..candidates.len()).partition(|&index| candidates[index].0 as f64 <= limit);
-    let selected = rivals.into_iter().min_by(|&a, &b| candidates[a].1.0.total_cmp(&candidates[b].1.0))?;
+    let (sizes, kls): (Vec<u64>, Vec<CalibrationKl>) = candidates.iter().copied().unzip();
+    let limit = *sizes.iter().min()? as f64 / (1.0 - EQUAL_SIZE);
+    let (rivals, controls): (Vec<_>, _) = (0..sizes.len()).partition(|&index| sizes[index] as f64 <= limit);
+    let selected = rivals.into_iter().min_by(|&a, &b| kls[a].nats().total_cmp(&kls[b].nats()))?;
     Some(Selection { selected, controls })
 }

@@ -16,6 +16,11 @@ pub struct Estimate {
     pub p: Option<f64>,
 }
 
+struct Group {
+    sum: f64,
+    count: f64,
+}
+
 impl Estimate {
     /// Treats every value as independent.
     pub fn independent(values: &[f64]) -> Self {
@@ -25,17 +30,25 @@ impl Estimate {
     /// Treats only the groups as independent, as windows are while neighbouring tokens are not. The standard error
     /// is the cluster-robust one, with one degree of freedom less than there are groups.
     pub fn clustered(groups: &[impl AsRef<[f64]>]) -> Self {
-        let sums = groups.iter().map(|group| (group.as_ref().iter().sum::<f64>(), group.as_ref().len() as f64));
-        let sums: Vec<(f64, f64)> = sums.filter(|&(_, count)| count > 0.0).collect();
-        let (total, count) = sums.iter().fold((0.0, 0.0), |all, group| (all.0 + group.0, all.1 + group.1));
-        let (mean, freedom) = (total / count, sums.len() as f64 - 1.0);
+        let groups = groups.iter().map(AsRef::as_ref).filter(|values| !values.is_empty());
+        let groups: Vec<_> =
+            groups.map(|values| Group { sum: values.iter().sum(), count: values.len() as f64 }).collect();
+        let total = groups.iter().fold(0.0, |total, group| total + group.sum);
+        let count: f64 = groups.iter().map(|group| group.count).sum();
+        let mean = total / count;
+        let freedom = groups.len() as f64 - 1.0;
         let Ok(students) = StudentsT::new(0.0, 1.0, freedom) else {
             return Self { mean, standard_error: None, interval: None, t: None, p: None };
         };
-        let squares: f64 = sums.iter().map(|(sum, count)| (sum - count * mean).powi(2)).sum();
+        let squares: f64 = groups.iter().map(|group| (group.sum - group.count * mean).powi(2)).sum();
         let error = (squares * (freedom + 1.0) / freedom).sqrt() / count;
-        let (reach, t) = (students.inverse_cdf(0.975) * error, Some(mean / error).filter(|t| t.is_finite()));
-        let p = t.map_or(if mean == 0.0 { 1.0 } else { 0.0 }, |t| 2.0 * students.sf(t.abs()));
+        let reach = students.inverse_cdf(0.975) * error;
+        let t = Some(mean / error).filter(|t| t.is_finite());
+        let p = match t {
+            Some(t) => 2.0 * students.sf(t.abs()),
+            None if mean == 0.0 => 1.0,
+            None => 0.0,
+        };
         Self { mean, standard_error: Some(error), interval: Some([mean - reach, mean + reach]), t, p: Some(p) }
     }
 
@@ -48,7 +61,8 @@ impl Estimate {
 /// Interpolates between neighbours, as NumPy does by default.
 pub(crate) fn quantile(sorted: &[f64], share: f64) -> f64 {
     let place = share * (sorted.len() - 1) as f64;
-    let (below, above) = (sorted[place.floor() as usize], sorted[place.ceil() as usize]);
+    let below = sorted[place.floor() as usize];
+    let above = sorted[place.ceil() as usize];
     below + (above - below) * place.fract()
 }
 

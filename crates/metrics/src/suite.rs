@@ -119,10 +119,10 @@ impl CaseFile {
 
 impl Case {
     fn check(&self) -> Result<(), &'static str> {
+        if self.language.is_empty() || self.id.trim().is_empty() {
+            return Err("\"id\" and \"language\" must not be empty");
+        }
         match &self.prompt {
-            _ if self.language.is_empty() || self.id.trim().is_empty() => {
-                Err("\"id\" and \"language\" must not be empty")
-            }
             Prompt::Text(text) if text.is_empty() => Err(ONE_PROMPT),
             Prompt::Tokens(tokens) if tokens.is_empty() => Err(ONE_PROMPT),
             Prompt::Chat { messages, .. } if messages.is_empty() => Err(ONE_PROMPT),
@@ -148,7 +148,8 @@ impl Suite {
         if !(1..=MAX_CASES).contains(&cases.len()) {
             return Err(Error::Suite(format!("\"cases\" must hold 1 to {MAX_CASES} cases")));
         }
-        let (mut ids, mut contents) = (HashSet::new(), HashMap::new());
+        let mut ids = HashSet::new();
+        let mut splits = HashMap::new();
         for (number, case) in (1..).zip(&mut cases) {
             case.language = case.language.trim().to_lowercase();
             let invalid = |cause| invalid(number, Some(&case.id), cause);
@@ -156,7 +157,9 @@ impl Suite {
             if !ids.insert(case.id.clone()) {
                 return Err(invalid("an earlier case has the same id"));
             }
-            if *contents.entry(format!("{:?}{:?}", case.prompt, case.target)).or_insert(case.split) != case.split {
+            let contents = format!("{:?}{:?}", case.prompt, case.target);
+            let first_split = *splits.entry(contents).or_insert(case.split);
+            if first_split != case.split {
                 return Err(invalid("the same prompt and target stand in the other split, so it is not held out"));
             }
         }
@@ -187,11 +190,13 @@ impl Suite {
                 file.version
             )));
         }
-        let case = |(number, value): (usize, &Value)| {
-            let case = CaseFile::deserialize(value).map_err(|error| error.to_string()).and_then(CaseFile::into_case);
-            case.map_err(|cause| invalid(number, value["id"].as_str(), &cause))
-        };
-        Self::new((1..).zip(&file.cases).map(case).collect::<Result<_, _>>()?)
+        let mut cases = Vec::new();
+        for (number, value) in (1..).zip(&file.cases) {
+            let invalid = |cause: String| invalid(number, value["id"].as_str(), &cause);
+            let fields = CaseFile::deserialize(value).map_err(|error| invalid(error.to_string()))?;
+            cases.push(fields.into_case().map_err(invalid)?);
+        }
+        Self::new(cases)
     }
 
     /// Every case, for scoring.

@@ -60,6 +60,23 @@ fn by_window(windows: &[&[Position]], value: impl Fn(&Position) -> Option<f64>) 
     windows.iter().map(|window| window.iter().filter_map(&value).collect()).collect()
 }
 
+fn share_interval(share: &Estimate, positions: usize) -> Option<[f64; 2]> {
+    let [low, high] = share.interval?;
+    let windows_are_alike = high - low < 1e-12;
+    Some(if windows_are_alike {
+        wilson_interval(share.mean, positions)
+    } else {
+        [low, high].map(|end| end.clamp(0.0, 1.0))
+    })
+}
+
+fn near_ties(windows: &[&[Position]]) -> Option<[f64; 2]> {
+    let margins = by_window(windows, |position| (!position.agree).then_some(position.margin)).concat();
+    let share_under =
+        |limit: f64| margins.iter().filter(|&&margin| margin < limit).count() as f64 / margins.len() as f64;
+    (!margins.is_empty()).then(|| [0.1, 0.5].map(share_under))
+}
+
 impl Summary {
     /// Sums up the positions of some windows or cases.
     ///
@@ -67,12 +84,11 @@ impl Summary {
     /// [`Error::Shape`] if there is no position.
     pub fn of(windows: &[&[Position]]) -> Result<Self, Error> {
         let kls = by_window(windows, |position| Some(position.kl));
-        let (kl, mut sorted) = (Estimate::clustered(&kls), kls.concat());
+        let kl = Estimate::clustered(&kls);
+        let mut sorted = kls.concat();
         sorted.sort_by(f64::total_cmp);
         let kl_max = *sorted.last().ok_or_else(|| Error::Shape("there is no position to score".into()))?;
         let top1 = Estimate::clustered(&by_window(windows, |position| Some(f64::from(u8::from(position.agree)))));
-        let margins = by_window(windows, |position| (!position.agree).then_some(position.margin)).concat();
-        let under = |limit: f64| margins.iter().filter(|&&margin| margin < limit).count() as f64 / margins.len() as f64;
         Ok(Self {
             positions: sorted.len(),
             kl: kl.mean,
@@ -82,32 +98,31 @@ impl Summary {
             kl_p99: quantile(&sorted, 0.99),
             kl_max,
             top1: top1.mean,
-            top1_interval: top1.interval.map(|ends| match ends[1] - ends[0] < 1e-12 {
-                true => wilson_interval(top1.mean, sorted.len()),
-                false => ends.map(|end| end.clamp(0.0, 1.0)),
-            }),
-            near_ties: (!margins.is_empty()).then(|| [0.1, 0.5].map(under)),
+            top1_interval: share_interval(&top1, sorted.len()),
+            near_ties: near_ties(windows),
             perplexity: Perplexity::of(windows),
         })
     }
 
     /// Whether perplexity sees no difference between the models although KL does.
     pub fn perplexity_is_blind(&self) -> bool {
-        let unsure =
-            |perplexity: &Perplexity| perplexity.paired_by_window.p.or(perplexity.paired_by_token.p) >= Some(0.05);
-        self.kl > KL_NOISE
-            && self.kl_interval.is_none_or(|[low, _]| low > 0.0)
-            && self.perplexity.as_ref().is_some_and(unsure)
+        let Some(perplexity) = &self.perplexity else { return false };
+        let kl_sees = self.kl > KL_NOISE && self.kl_interval.is_none_or(|[low, _]| low > 0.0);
+        let p = perplexity.paired_by_window.p.or(perplexity.paired_by_token.p);
+        kl_sees && p.is_some_and(|p| p >= 0.05)
     }
 }
 
 impl Perplexity {
     fn of(windows: &[&[Position]]) -> Option<Self> {
         let gaps = by_window(windows, |position| position.target.map(|[reference, candidate]| reference - candidate));
-        let (all, paired_by_window) = (gaps.concat(), Estimate::clustered(&gaps));
+        let paired_by_window = Estimate::clustered(&gaps);
+        let all = gaps.concat();
         let mean = |values: Vec<f64>| values.iter().sum::<f64>() / all.len() as f64;
-        let perplexity =
-            |side: usize| (-mean(by_window(windows, |position| Some(position.target?[side])).concat())).exp();
+        let perplexity = |side: usize| {
+            let log_probabilities = by_window(windows, |position| Some(position.target?[side]));
+            (-mean(log_probabilities.concat())).exp()
+        };
         Some(Self {
             log_probability_max: all.iter().map(|gap| gap.abs()).reduce(f64::max)?,
             ppl_reference: perplexity(0),
