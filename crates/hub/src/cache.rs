@@ -188,11 +188,7 @@ fn download(transfer: &Transfer, blob: &Path) -> Result<()> {
 }
 
 fn finish(out: &File, partial: &Path, blob: &Path) -> Result<()> {
-    // On a Mac, `sync_all` asks for more than network shares can do.
-    match rustix::fs::fsync(out) {
-        Ok(()) | Err(rustix::io::Errno::NOTSUP | rustix::io::Errno::INVAL) => {}
-        Err(error) => return Err(io::Error::from(error)).at(partial),
-    }
+    quantloom_files::flush(out).at(partial)?;
     match fs::rename(partial, blob) {
         // A run without a lock came first.
         Err(error) if error.kind() == io::ErrorKind::NotFound && blob.exists() => Ok(()),

@@ -47,13 +47,9 @@ fn is_weights(path: &str) -> bool {
 
 /// Configs, tokenizers and templates. Those that cannot be converted must arrive too, to be refused.
 fn is_side_file(path: &str) -> bool {
-    match path.split_once('/') {
-        Some((folder, name)) => folder == "additional_chat_templates" && name.ends_with(".jinja"),
-        None => {
-            let endings = ["config.json", ".jinja", ".tiktoken", "tiktoken.model", "tekken.json"];
-            is_model_file(path) || path.starts_with("tokenizer") || endings.iter().any(|end| path.ends_with(end))
-        }
-    }
+    let endings = ["config.json", ".jinja", ".tiktoken", "tiktoken.model", "tekken.json"];
+    let has_such_a_name = path.starts_with("tokenizer") || endings.iter().any(|ending| path.ends_with(ending));
+    is_model_file(path) || (has_such_a_name && !path.contains('/'))
 }
 
 fn why_no_model(paths: &[&str], has_weights: bool) -> String {
@@ -93,13 +89,9 @@ pub(crate) fn implied_by(paths: &[&str], snapshot: &Path) -> BTreeSet<String> {
         names.extend(named_in(snapshot));
         names.insert(INDEX_FILE.into());
     }
-    let vocabulary: &[&str] = if paths.contains(&"tokenizer.json") {
-        &[]
-    } else if paths.contains(&"vocab.json") {
-        &["merges.txt"]
-    } else {
-        &["tokenizer.json"]
-    };
-    names.extend(vocabulary.iter().chain(&["tokenizer_config.json"]).map(|&name| name.to_owned()));
+    names.insert("tokenizer_config.json".into());
+    if !paths.contains(&"tokenizer.json") {
+        names.insert(if paths.contains(&"vocab.json") { "merges.txt" } else { "tokenizer.json" }.into());
+    }
     names
 }
