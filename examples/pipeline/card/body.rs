@@ -79,6 +79,9 @@ fn changes(manifest: &Manifest) -> String {
     if manifest.method == Method::Fit && fit.groups > 0 {
         text += &format!("- The fit {fit}.\n");
     }
+    if manifest.allocation.as_ref().is_some_and(|allocation| allocation.costs_sha256.is_some()) {
+        text += "- The formats were chosen by its maker's own table of costs, and not by quantloom's estimates.\n";
+    }
     if let Some(imatrix) = manifest.imatrix.as_ref().filter(|_| !manifest.imatrix_superseded) {
         text += &format!("- The importance matrix {} was used.\n", plain(&imatrix.name));
     }

@@ -214,3 +214,12 @@ fn hostile_names_reach_no_terminal_card_or_plot() {
     scratch.write(&format!("out/{HOSTILE}"), "");
     assert_harmless(&scratch.exits(1, "verify out").stdout);
 }
+
+#[test]
+fn a_card_says_whose_costs_chose_the_formats() {
+    let scratch = build();
+    assert!(!scratch.read(CARD).contains("table of costs"));
+    scratch.run("plan m --bpw 4 --method stock --save-costs costs.json");
+    scratch.run("convert m -o out --force --bpw 4 --method stock --costs costs.json");
+    assert!(scratch.read(CARD).contains("its maker's own table of costs"));
+}
