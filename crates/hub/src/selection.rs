@@ -26,7 +26,7 @@ impl Selection {
         let is_indexed = paths.contains(&INDEX_FILE) && paths.iter().any(|path| path.ends_with(".safetensors"));
         let has_weights = is_indexed || paths.iter().any(|path| is_weights(path));
         if repository.gguf().is_none() && has_weights && paths.contains(&CONFIG) {
-            let files = paths.iter().filter(|path| is_weights(path) || is_side_file(path));
+            let files = paths.iter().filter(|path| is_weights(path) || is_mtp_head(path) || is_side_file(path));
             return Ok(Self { gguf: None, files: files.map(|&path| path.to_owned()).collect() });
         }
         if repository.gguf().is_none() && !paths.iter().any(|path| ggufs::is_gguf(path)) {
@@ -43,6 +43,11 @@ impl Selection {
 /// mlx-lm loads all of these, whatever the index says.
 fn is_weights(path: &str) -> bool {
     !path.contains('/') && path.starts_with("model") && path.ends_with(".safetensors")
+}
+
+/// Publishers add a head after the fact, under any name and often without touching the index.
+fn is_mtp_head(path: &str) -> bool {
+    !path.contains('/') && path.to_lowercase().contains("mtp") && path.ends_with(".safetensors")
 }
 
 /// Configs, tokenizers and templates. Those that cannot be converted must arrive too, to be refused.

@@ -17,6 +17,7 @@ fn a_folder_gets_what_its_runtime_would_load() {
         "merges.txt",
         "model-1.safetensors",
         "model-mtp.safetensors",
+        "mtp.safetensors",
         "part-2.safetensors",
         "tokenizer.json",
         "vocab.json",
