@@ -196,13 +196,15 @@ impl<'a> Vocabulary<'a> {
     /// The JSON object of every token's id. Added tokens are in it too, which is what fixes their ids.
     pub fn to_json(&self) -> Result<String, Error> {
         let kept = self.texts.iter().zip(0usize..).filter(|&(_, id)| self.kinds[id] != Kind::Filler);
+        let unwritable = |error: serde_json::Error| self.keys.error("tokens", error.to_string());
         let mut json = vec![b'{'];
         for (text, id) in kept {
             if json.len() > 1 {
                 json.push(b',');
             }
-            serde_json::to_writer(&mut json, text).map_err(|error| self.keys.error("tokens", error.to_string()))?;
-            json.extend(format!(":{id}").bytes());
+            serde_json::to_writer(&mut json, text).map_err(unwritable)?;
+            json.push(b':');
+            serde_json::to_writer(&mut json, &id).map_err(unwritable)?;
         }
         json.push(b'}');
         String::from_utf8(json).map_err(|error| self.keys.error("tokens", error.to_string()))
@@ -212,23 +214,44 @@ impl<'a> Vocabulary<'a> {
     /// heed the last, where llama.cpp heeds the first.
     pub fn merges_to_json(&self) -> Result<String, Error> {
         let merges = self.keys.list("merges")?;
-        let mut seen = HashSet::with_capacity(merges.len());
+        let mut seen = Splits { first: vec![None; self.texts.len()], others: HashSet::new() };
+        let mut next = 0;
         let mut kept = Vec::with_capacity(merges.len());
         let mut joined = String::new();
         for (index, merge) in merges.iter().enumerate() {
             let refusal = |cause: &str| self.keys.error("merges", format!("has {merge:.60} at index {index}, {cause}"));
             let merge = merge.as_str().ok_or_else(|| refusal("which is no string"))?;
             let (left, right) = merge.split_once(' ').ok_or_else(|| refusal("which is not two parts and a space"))?;
-            let Some(pair) = self.id(left).zip(self.id(right)).filter(|_| !right.contains(' ')) else { continue };
+            if right.contains(' ') || self.id(left).is_none() || self.id(right).is_none() {
+                continue;
+            }
             joined.clear();
             joined.extend([left, right]);
-            if self.id(&joined).is_none() {
-                return Err(refusal("which makes a token that is not in the vocabulary"));
-            }
-            if seen.insert(pair) {
+            // Merges mostly make the tokens in their order, which spares a look-up.
+            let in_order = self.texts.get(next) == Some(&joined.as_str()) && self.kinds[next] != Kind::Filler;
+            let made = if in_order { Some(next) } else { self.id(&joined) };
+            let made = made.ok_or_else(|| refusal("which makes a token that is not in the vocabulary"))?;
+            next = made + 1;
+            if seen.insert(made, left.len()) {
                 kept.push(merge);
             }
         }
         serde_json::to_string(&kept).map_err(|error| self.keys.error("merges", error.to_string()))
+    }
+}
+
+/// A set of merges, each as the token that it makes and the length of its left part. Most tokens have only one.
+struct Splits {
+    first: Vec<Option<usize>>,
+    others: HashSet<(usize, usize)>,
+}
+
+impl Splits {
+    /// Whether the merge is new.
+    fn insert(&mut self, token: usize, left: usize) -> bool {
+        match self.first[token] {
+            None => self.first[token].replace(left).is_none(),
+            Some(first) => first != left && self.others.insert((token, left)),
+        }
     }
 }
