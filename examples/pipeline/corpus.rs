@@ -1,22 +1,22 @@
 //! The tokens that calibration runs on.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
-use serde::Deserialize;
-use serde_json::Value;
+pub(crate) use quantloom_text::WINDOW;
+use quantloom_text::{Chat, Consumed, Coverage, Omission, Reader, Request, Selection};
 
 use crate::arch::{Model, Weights};
 use crate::checkpoint::FileDigest;
 use crate::error::At;
-use crate::trial::{BUILT_IN_SUITE, is_built_in_suite, load_suite, tokens_sha256};
-use crate::{CalibrationText, Error, Recipe, Result, Runtime, Source, Text, checkpoint};
+use crate::text::{file_name, note_omissions};
+use crate::trial::{self, is_built_in_suite, tokens_sha256};
+use crate::{CalibrationText, Error, Recipe, Result, Runtime, Source, Text};
 
+const BUILT_IN_NAME: &str = "the built-in text";
 const BUILT_IN_TEXT: &str = include_str!("texts/calibration.txt");
 const BUILT_IN_CHATS: &str = include_str!("texts/chats.jsonl");
 
-pub(crate) const WINDOW: usize = 512;
-const SHORT_WINDOW: usize = 32;
-const HELD_BACK_WINDOWS: usize = 8;
 const MIN_TOKENS: usize = 32;
 const MAX_TOKENS: usize = 1 << 24;
 
@@ -28,13 +28,7 @@ pub struct Corpus {
     file: Option<FileDigest>,
     pub(crate) windows: Vec<Vec<u32>>,
     pub(crate) held_back: Vec<Vec<u32>>,
-}
-
-#[derive(Deserialize)]
-struct Line {
-    text: Option<String>,
-    messages: Option<Vec<Value>>,
-    tools: Option<Vec<Value>>,
+    built_in_tokens: usize,
 }
 
 /// 32,768, or more where each expert would otherwise see under 2,048.
@@ -51,19 +45,19 @@ fn default_tokens(model: &Model) -> usize {
 impl Corpus {
     /// The first `tokens` tokens of a text in windows of 512, as llama-imatrix takes them, with none held back.
     ///
-    /// The text is the built-in one, or a file: plain text, JSON Lines (`.jsonl`) with `messages` or `text` on each
-    /// line, or a suite (`.json`, or `builtin`), of which only the calibration cases are read.
+    /// The text is the built-in one, or a file: plain text, chats, or a suite (or `builtin`), of which only the
+    /// calibration cases are read. A file that mostly repeats itself or has few distinct tokens is made up from the
+    /// built-in text, with a note.
     ///
     /// # Errors
     /// If the file is malformed or has under 32 tokens, or `tokens` is outside 32 to 2^24.
     pub fn leading(source: &Source, path: Option<&Path>, tokens: Option<usize>, runtime: &Runtime) -> Result<Self> {
-        let (mut corpus, wanted) = Self::whole(source, path, tokens, runtime)?;
-        corpus.windows.truncate(wanted.div_ceil(WINDOW));
-        Ok(corpus.cut_to(wanted))
+        Self::new(source, path, tokens, Coverage::Leading, 0.0, runtime)
     }
 
     /// As [`leading`](Self::leading), but with windows from all over the text, up to eight of them held back, and
-    /// `short_share` of the rest cut into windows of 32 for their many first tokens.
+    /// `short_share` of the rest cut into windows of 32 for their many first tokens. A short or narrow text is made up
+    /// too.
     ///
     /// # Errors
     /// As `leading`.
@@ -74,21 +68,7 @@ impl Corpus {
         short_share: f32,
         runtime: &Runtime,
     ) -> Result<Self> {
-        let (mut corpus, wanted) = Self::whole(source, path, tokens, runtime)?;
-        let held = (corpus.windows.len() / 12).min(HELD_BACK_WINDOWS);
-        let (held_back, mut rest) = take_evenly(std::mem::take(&mut corpus.windows), held);
-        // A short text cannot spare a whole window.
-        let kept = rest[0].len() * 7 / 8;
-        corpus.held_back = if held > 0 { held_back } else { vec![rest[0].split_off(kept)] };
-        corpus.windows = take_evenly(rest, wanted.div_ceil(WINDOW)).0;
-        let mut corpus = corpus.cut_to(wanted);
-        let short = (corpus.windows.len() as f32 * short_share) as usize;
-        let (short, long) = take_evenly(corpus.windows, short);
-        corpus.windows = long
-            .into_iter()
-            .chain(short.iter().flat_map(|window| window.chunks(SHORT_WINDOW).map(<[u32]>::to_vec)))
-            .collect();
-        Ok(corpus)
+        Self::new(source, path, tokens, Coverage::Spread, short_share, runtime)
     }
 
     pub(crate) fn for_recipe(source: &Source, recipe: &Recipe, runtime: &Runtime) -> Result<Self> {
@@ -104,104 +84,157 @@ impl Corpus {
         self.windows.iter().map(Vec::len).sum()
     }
 
-    fn cut_to(mut self, wanted: usize) -> Self {
-        let surplus = self.tokens().saturating_sub(wanted);
-        if let Some(last) = self.windows.last_mut() {
-            last.truncate(last.len() - surplus);
-        }
-        self
+    /// How many of them come from the built-in text: all, unless a file was given.
+    #[allow(dead_code, reason = "the manifest is about to record it")]
+    pub(crate) fn built_in_tokens(&self) -> usize {
+        self.built_in_tokens
     }
 
-    fn whole(source: &Source, path: Option<&Path>, tokens: Option<usize>, runtime: &Runtime) -> Result<(Self, usize)> {
-        let (text, wanted) = (Text::of(source)?, tokens.unwrap_or(default_tokens(source.model())));
+    fn new(
+        source: &Source,
+        path: Option<&Path>,
+        tokens: Option<usize>,
+        coverage: Coverage,
+        short_share: f32,
+        runtime: &Runtime,
+    ) -> Result<Self> {
+        let wanted = tokens.unwrap_or(default_tokens(source.model()));
         if !(MIN_TOKENS..=MAX_TOKENS).contains(&wanted) {
             return Err(Error::Refused(format!("calibration takes {MIN_TOKENS} to {MAX_TOKENS} tokens, not {wanted}")));
         }
-        let stream = match path {
-            Some(path) => file_tokens(&text, path)?,
-            None => built_in_tokens(&text)?,
+        let request = Request { tokens: wanted, coverage, short_share };
+        let text = Text::of(source)?;
+        let built_in = BuiltIn::new(&text)?;
+        let name = path.map_or(BUILT_IN_NAME.into(), file_name);
+
+        let mut file = None;
+        let (selection, found) = match path {
+            Some(path) => {
+                let mut reader = trial::open(path)?;
+                let own = file_tokens(&text, &mut reader, path, &request, runtime)?;
+                file = Some(digest(path, reader.consumed())?);
+                check_tokens(&own, source, path)?;
+                let selection = Selection::of(&text.tokenizer, &own, &built_in.tokens, &request).at(path)?;
+                let found = own.len() - selection.repeats + selection.general_tokens;
+                (selection, found)
+            }
+            None => (Selection::of_general(&text.tokenizer, &built_in.tokens, &request), built_in.tokens.len()),
         };
-        let name = path
-            .and_then(Path::file_name)
-            .map_or("the built-in text".into(), |name| name.to_string_lossy().into_owned());
-        if stream.len() < MIN_TOKENS {
-            return Err(Error::file(
-                path.unwrap_or(name.as_ref()),
-                format!("it has {} tokens, and calibration needs {MIN_TOKENS}", stream.len()),
-            ));
+        if selection.general_tokens > 0 {
+            check_tokens(&built_in.tokens, source, source.path())?;
+            built_in.note(runtime);
         }
-        if let Some(token) = stream.iter().find(|&&token| token as usize >= source.model().vocabulary) {
-            let cause = format!("token {token} is outside the vocabulary of {}", source.model().vocabulary);
-            return Err(Error::file(path.unwrap_or(source.path()), cause));
-        }
-        let (found, advised) = (stream.len(), tokens.unwrap_or(advised_tokens(source.model())));
-        if found < advised {
+        note_changes(&name, &selection, runtime);
+        let advised = tokens.unwrap_or(advised_tokens(source.model()));
+        if found < advised && selection.weakness.is_none() {
             runtime.note(format!(
                 "{name}: only {found} of the {advised} calibration tokens wanted are there; more text would do better"
             ));
         }
-        let mut windows: Vec<Vec<u32>> = stream.chunks(WINDOW).map(<[u32]>::to_vec).collect();
-        if let Some(bos) = text.bos()? {
-            windows.iter_mut().for_each(|window| window[0] = bos);
-        }
-        let file = match path {
-            Some(path) if is_built_in_suite(path) => {
-                Some(FileDigest::of_stream("builtin suite", BUILT_IN_SUITE.as_bytes()).at(path)?)
-            }
-            _ => path.filter(|path| path.is_file()).map(FileDigest::of).transpose()?,
-        };
-        Ok((Self { name, file, windows, held_back: Vec::new() }, wanted))
+
+        let Selection { windows, held_back, general_tokens, .. } = selection;
+        Ok(Self { name, file, windows, held_back, built_in_tokens: general_tokens })
     }
 }
 
-/// `count` evenly spaced items, and the others.
-fn take_evenly<T>(items: Vec<T>, count: usize) -> (Vec<T>, Vec<T>) {
-    let (total, count, mut index) = (items.len(), count.min(items.len()), 0);
-    items.into_iter().partition(|_| {
-        index += 1;
-        (index * count + total / 2) / total > ((index - 1) * count + total / 2) / total
-    })
-}
-
-fn file_tokens(text: &Text, path: &Path) -> Result<Vec<u32>> {
-    let (extension, mut tokens) = (path.extension().unwrap_or_default().to_ascii_lowercase(), Vec::new());
-    match extension.to_str() {
-        kind if kind == Some("json") || is_built_in_suite(path) => {
-            for case in load_suite(path)?.calibration_cases().map(|case| case.case()) {
-                tokens.extend(text.case(case).map_err(|error| format!("case {:?}: {error}", case.id)).at(path)?.0);
-            }
-        }
-        Some("jsonl" | "ndjson") => {
-            for (number, line) in
-                (1..).zip(checkpoint::files::read_text(path)?.lines()).filter(|(_, line)| !line.trim().is_empty())
-            {
-                tokens.extend(line_tokens(text, line).map_err(|error| format!("line {number}: {error}")).at(path)?);
-            }
-        }
-        _ => tokens = text.encode(&checkpoint::files::read_text(path)?)?,
+fn file_tokens(
+    text: &Text,
+    reader: &mut Reader,
+    path: &Path,
+    request: &Request,
+    runtime: &Runtime,
+) -> Result<Vec<u32>> {
+    if !reader.is_suite() {
+        let excerpt = text.excerpt(reader, path, request.coverage, request.tokens, runtime)?;
+        // Past the leading windows, tokens are needed only to take the place of repeats.
+        let count = if request.coverage == Coverage::Leading { 8 * request.tokens } else { usize::MAX };
+        return excerpt.tokens(&text.tokenizer, count).at(path);
     }
+    let mut tokens = Vec::new();
+    let mut omissions = BTreeSet::new();
+    for case in trial::parse_suite(reader, path, runtime)?.calibration_cases() {
+        let encoded = text.case(case.case()).at(path)?;
+        tokens.extend(encoded.tokens);
+        omissions.extend(encoded.omissions);
+    }
+    note_omissions(&file_name(path), &omissions, runtime);
     Ok(tokens)
 }
 
-fn line_tokens(text: &Text, line: &str) -> Result<Vec<u32>> {
-    match serde_json::from_str(line).map_err(|error| Error::Refused(error.to_string()))? {
-        Line { text: None, messages: Some(messages), tools } => {
-            text.encode(&text.render(&messages, tools.as_deref(), false)?)
-        }
-        Line { text: Some(plain), messages: None, .. } => text.encode(&format!("{plain}\n\n")),
-        _ => Err(Error::Refused("it needs either \"messages\" or \"text\"".into())),
+fn check_tokens(tokens: &[u32], source: &Source, path: &Path) -> Result<()> {
+    if tokens.len() < MIN_TOKENS {
+        return Err(Error::file(path, format!("it has {} tokens, and calibration needs {MIN_TOKENS}", tokens.len())));
+    }
+    let vocabulary = source.model().vocabulary;
+    match tokens.iter().find(|&&token| token as usize >= vocabulary) {
+        Some(token) => Err(Error::file(path, format!("token {token} is outside the vocabulary of {vocabulary}"))),
+        None => Ok(()),
     }
 }
 
-/// The text's pieces with the chats dealt in between. A model whose template cannot show a chat reads it as JSON.
-fn built_in_tokens(text: &Text) -> Result<Vec<u32>> {
-    let (pieces, mut chats, mut tokens) =
-        (Vec::from_iter(BUILT_IN_TEXT.split_inclusive("\n\n\n")), BUILT_IN_CHATS.lines(), Vec::new());
-    for run in pieces.chunks((pieces.len() / BUILT_IN_CHATS.lines().count()).max(1)) {
-        tokens.extend(text.encode(&run.concat())?);
-        if let Some(chat) = chats.next() {
-            tokens.extend(line_tokens(text, chat).or_else(|_| text.encode(chat))?);
+fn note_changes(name: &str, selection: &Selection, runtime: &Runtime) {
+    if selection.repeats > 0 {
+        runtime.note(format!("{name}: {} tokens repeat earlier passages, and were dropped", selection.repeats));
+    }
+    if let Some(weakness) = selection.weakness {
+        let added = selection.general_tokens;
+        runtime.note(format!("{name}: {weakness} to calibrate on alone, so {added} tokens come from {BUILT_IN_NAME}"));
+    }
+}
+
+/// A pipe cannot be read again, so it is known by what came out of it.
+fn digest(path: &Path, consumed: Consumed) -> Result<FileDigest> {
+    if path.is_file() && !consumed.is_whole {
+        return Ok(FileDigest::of(path)?);
+    }
+    let name = if is_built_in_suite(path) { "builtin suite".into() } else { file_name(path) };
+    Ok(FileDigest { name, bytes: consumed.bytes, sha256: consumed.sha256 })
+}
+
+/// The built-in text's pieces, with the built-in chats dealt in between.
+#[derive(Default)]
+struct BuiltIn {
+    tokens: Vec<u32>,
+    omissions: BTreeSet<Omission>,
+    /// Why each chat that the template refused was refused.
+    refusals: Vec<String>,
+}
+
+impl BuiltIn {
+    fn new(text: &Text) -> Result<Self> {
+        let mut built_in = Self::default();
+        let pieces: Vec<_> = BUILT_IN_TEXT.split_inclusive("\n\n\n").collect();
+        let mut chats = BUILT_IN_CHATS.lines();
+        for run in pieces.chunks((pieces.len() / BUILT_IN_CHATS.lines().count()).max(1)) {
+            built_in.tokens.extend(text.encode(&run.concat())?);
+            if let Some(line) = chats.next() {
+                let chat = serde_json::from_str(line).expect("the built-in chats are well formed");
+                let shown = built_in.show(text, &chat);
+                built_in.tokens.extend(text.encode(&shown)?);
+            }
+        }
+        Ok(built_in)
+    }
+
+    /// A chat through the model's template or, where that cannot be, what is said in it as paragraphs.
+    fn show(&mut self, text: &Text, chat: &Chat) -> String {
+        match text.tokenizer.render(chat, false) {
+            Ok(rendered) => {
+                self.omissions.extend(rendered.omissions);
+                return rendered.text;
+            }
+            Err(quantloom_text::Error::NoTemplate) => {}
+            Err(error) => self.refusals.push(error.to_string()),
+        }
+        let spoken = chat.messages.iter().filter(|message| message["role"] != "tool");
+        let said = spoken.filter_map(|message| message["content"].as_str()).filter(|said| !said.is_empty());
+        said.flat_map(|said| [said, "\n\n"]).collect()
+    }
+
+    fn note(&self, runtime: &Runtime) {
+        note_omissions(BUILT_IN_NAME, &self.omissions, runtime);
+        if let Some(cause) = self.refusals.first() {
+            runtime.note(format!("{BUILT_IN_NAME}: {} of its chats are read as prose: {cause}", self.refusals.len()));
         }
     }
-    Ok(tokens)
 }

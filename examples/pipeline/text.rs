@@ -1,22 +1,62 @@
-//! Turns text, chats and suite cases into a model's tokens.
+//! A source's tokenizer, wired to files and suite cases.
 
-use std::path::PathBuf;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
-use serde_json::{Value, json};
-use tokenizers::{EncodeOptions, Override, Tokenizer};
+use quantloom_text::{Chat, Coverage, Excerpt, Omission, Reader, Tokenizer};
+use serde_json::Value;
 
 use crate::arch::Weights;
-use crate::companions::{Companions, TOKENIZER, special_token};
+use crate::companions::{Companions, TOKENIZER};
 use crate::error::At;
 use crate::metrics::{Case, Prompt, Target};
-use crate::{Error, Result, Source, chat};
+use crate::{Error, Result, Runtime, Source};
+
+/// The most memory that a byte of text or JSON takes on its way to windows.
+pub(crate) const MEMORY_PER_BYTE: u64 = 48;
 
 /// A model's tokenizer and chat template.
 pub struct Text {
     path: PathBuf,
-    tokenizer: Tokenizer,
-    config: Value,
+    pub(crate) tokenizer: Tokenizer,
     eos: Option<u32>,
+}
+
+/// A suite's case as the model reads it.
+pub(crate) struct CaseTokens {
+    /// The prompt, the target and the end token.
+    pub tokens: Vec<u32>,
+    /// How many of them are the prompt.
+    pub prompt: usize,
+    pub omissions: BTreeSet<Omission>,
+}
+
+/// Names the file in an error of the text crate, and keeps the kind of a failure to read it.
+pub(crate) fn in_file<T>(result: quantloom_text::Result<T>, path: &Path) -> Result<T> {
+    match result {
+        Err(quantloom_text::Error::Io(error)) => Err(error).at(path),
+        other => other.at(path),
+    }
+}
+
+pub(crate) fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
+}
+
+pub(crate) fn note_omissions(name: &str, omissions: &BTreeSet<Omission>, runtime: &Runtime) {
+    for omission in omissions {
+        runtime.note(format!("{name}: {omission}"));
+    }
+}
+
+/// Refuses to hold more of a file than the memory limit allows. The least that any job reads is in its own estimate.
+pub(crate) fn check_memory(path: &Path, most_bytes: usize, runtime: &Runtime) -> Result<()> {
+    let file = path.metadata().ok().filter(|found| found.is_file());
+    let bytes = file.map_or(u64::MAX, |file| file.len()).min(most_bytes as u64);
+    if bytes > Reader::budget(0) as u64 {
+        runtime.spare_memory(&format!("reading {}", path.display()), bytes.saturating_mul(MEMORY_PER_BYTE))?;
+    }
+    Ok(())
 }
 
 impl Text {
@@ -30,11 +70,9 @@ impl Text {
 
     fn load(source: &Source, companions: Companions) -> Result<Self> {
         let path = source.path().to_owned();
-        let tokenizer = tokenizers::from_str(&companions.texts[TOKENIZER])
-            .map_err(|error| format!("tokenizer: {error}"))
-            .at(&path)?;
+        let tokenizer = Tokenizer::new(&companions.texts[TOKENIZER], &companions.tokenizer_config).at(&path)?;
         let eos = companions.eos.or(companions.stop_tokens.first().copied()).and_then(|id| id.try_into().ok());
-        Ok(Self { path, tokenizer, config: companions.tokenizer_config, eos })
+        Ok(Self { path, tokenizer, eos })
     }
 
     /// The tokens of `text`, with none added.
@@ -42,41 +80,7 @@ impl Text {
     /// # Errors
     /// If the tokenizer fails.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        self.encode_with(text, false)
-    }
-
-    /// At least the first `count` tokens of `text`, if it has them, without reading on to its end.
-    pub(crate) fn encode_start(&self, text: &str, count: usize) -> Result<Vec<u32>> {
-        // A cut changes only the tokens just before it.
-        let wanted = count.saturating_add(1024);
-        let mut end = wanted.saturating_mul(8);
-        loop {
-            let tokens = self.encode(&text[..text.floor_char_boundary(end)])?;
-            if tokens.len() >= wanted || end >= text.len() {
-                return Ok(tokens);
-            }
-            end *= 4;
-        }
-    }
-
-    fn encode_with(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        let mut options = EncodeOptions::default();
-        (options.add_special_tokens, options.padding, options.truncation) =
-            (add_special_tokens, Override::Off, Override::Off);
-        let encodings = self.tokenizer.encode(text, &options).wait().at(&self.path)?;
-        Ok(encodings.iter().flat_map(|encoding| encoding.ids()).copied().collect())
-    }
-
-    /// The token that the tokenizer puts before every text, if any.
-    pub(crate) fn bos(&self) -> Result<Option<u32>> {
-        let (plain, marked) = (self.encode("a")?, self.encode_with("a", true)?);
-        Ok(marked.first().copied().filter(|first| plain.first() != Some(first)))
-    }
-
-    fn template(&self, tools: bool) -> Option<&str> {
-        let template = &self.config["chat_template"];
-        let named = |name: &str| template.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str();
-        template.as_str().or(named("tool_use").filter(|_| tools)).or(named("default"))
+        self.tokenizer.encode(text).at(&self.path)
     }
 
     /// Renders messages through the model's template. `open` adds the start of the assistant's turn.
@@ -84,41 +88,58 @@ impl Text {
     /// # Errors
     /// If there is no template, or it fails.
     pub fn render(&self, messages: &[Value], tools: Option<&[Value]>, open: bool) -> Result<String> {
-        let template =
-            self.template(tools.is_some()).ok_or_else(|| Error::file(&self.path, "the model has no chat template"))?;
-        let mut variables =
-            json!({"messages": messages, "tools": tools, "documents": null, "add_generation_prompt": open});
-        // Templates compare roles exactly, and would pass a typed "User" through as some other speaker.
-        for (index, role) in messages.iter().enumerate().filter_map(|(index, m)| Some((index, m["role"].as_str()?))) {
-            variables["messages"][index]["role"] = role.trim().to_lowercase().into();
-        }
-        for key in ["bos_token", "eos_token", "pad_token", "unk_token"] {
-            special_token(&self.config, key).inspect(|&token| variables[key] = token.into());
-        }
-        chat::render(template, &variables).map_err(|error| format!("chat template: {error}")).at(&self.path)
+        let chat = Chat { messages: messages.to_vec(), tools: tools.map(<[Value]>::to_vec) };
+        Ok(self.tokenizer.render(&chat, open).at(&self.path)?.text)
     }
 
-    /// A case's tokens, with the end token after its target, and how many of them are the prompt.
-    pub(crate) fn case(&self, case: &Case) -> Result<(Vec<u32>, usize)> {
-        let mut tokens = match &case.prompt {
-            Prompt::Text(text) => Vec::from_iter(self.bos()?.into_iter().chain(self.encode(text)?)),
-            Prompt::Chat { messages, tools } => self.encode(&self.render(messages, tools.as_deref(), true)?)?,
-            Prompt::Tokens(tokens) => tokens.clone(),
-        };
+    /// Reads as much of the text at `path` as a job of `tokens` tokens needs.
+    pub(crate) fn excerpt(
+        &self,
+        reader: &mut Reader,
+        path: &Path,
+        coverage: Coverage,
+        tokens: usize,
+        runtime: &Runtime,
+    ) -> Result<Excerpt> {
+        check_memory(path, Reader::budget(tokens), runtime)?;
+        let excerpt = in_file(reader.excerpt(&self.tokenizer, coverage, tokens), path)?;
+        note_omissions(&file_name(path), excerpt.omissions(), runtime);
+        Ok(excerpt)
+    }
+
+    pub(crate) fn case(&self, case: &Case) -> Result<CaseTokens> {
+        self.case_tokens(case).map_err(|error| Error::Refused(format!("case {:?}: {error}", case.id)))
+    }
+
+    fn case_tokens(&self, case: &Case) -> Result<CaseTokens> {
+        let (mut tokens, omissions) = self.prompt(&case.prompt)?;
         let prompt = tokens.len();
+        if prompt == 0 {
+            return Err(Error::Refused("its prompt has no tokens".into()));
+        }
         match &case.target {
             Target::Text(text) => tokens.extend(self.encode(text)?),
             Target::Tokens(target) => tokens.extend(target),
         }
         tokens.push(self.eos.ok_or_else(|| Error::file(&self.path, "the model names no end-of-sequence token"))?);
-        if prompt == 0 { Err(Error::Refused("its prompt has no tokens".into())) } else { Ok((tokens, prompt)) }
+        Ok(CaseTokens { tokens, prompt, omissions })
+    }
+
+    fn prompt(&self, prompt: &Prompt) -> Result<(Vec<u32>, BTreeSet<Omission>)> {
+        match prompt {
+            Prompt::Text(text) => Ok((self.tokenizer.with_bos(self.encode(text)?), BTreeSet::new())),
+            Prompt::Tokens(tokens) => Ok((tokens.clone(), BTreeSet::new())),
+            Prompt::Chat { messages, tools } => {
+                let chat = Chat { messages: messages.clone(), tools: tools.clone() };
+                let rendered = self.tokenizer.render(&chat, true).at(&self.path)?;
+                Ok((self.encode(&rendered.text)?, rendered.omissions))
+            }
+        }
     }
 
     /// The text of some tokens, special ones included.
     pub(crate) fn decode(&self, tokens: &[u32]) -> Result<String> {
-        let mut options = tokenizers::DecodeOptions::default();
-        options.skip_special_tokens = false;
-        self.tokenizer.decode(tokens, &options).at(&self.path)
+        self.tokenizer.decode(tokens).at(&self.path)
     }
 
     /// Refuses a candidate whose tokenizer gives an id another meaning than the source's, or cuts the text of `sample`
@@ -138,7 +159,7 @@ impl Text {
         let differs =
             |cause| Error::file(&other.path, format!("its tokenizer is not that of {}: {cause}", self.path.display()));
         for id in 0..vocabulary as u32 {
-            if let (Some(ours), Some(theirs)) = (self.tokenizer.id_to_token(id), other.tokenizer.id_to_token(id))
+            if let (Some(ours), Some(theirs)) = (self.tokenizer.spelling(id), other.tokenizer.spelling(id))
                 && ours != theirs
             {
                 return Err(differs(format!("token {id} is {theirs:?}, not {ours:?}")));

@@ -1,14 +1,17 @@
 //! The token sequences that builds are scored on.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::Path;
 
+use quantloom_text::{Coverage, Omission, Reader};
 use serde::{Deserialize, Serialize};
 
 use crate::error::At;
 use crate::forward::Batch;
 use crate::metrics::{Split, Suite};
-use crate::{Error, Result, Text, checkpoint};
+use crate::text::{MEMORY_PER_BYTE, check_memory, file_name, in_file, note_omissions};
+use crate::{Error, Result, Runtime, Text, checkpoint};
 
 pub(crate) const BUILT_IN_SUITE: &str = include_str!("texts/suite.json");
 
@@ -38,13 +41,28 @@ pub(crate) fn is_built_in_suite(path: &Path) -> bool {
     path.as_os_str().eq_ignore_ascii_case("builtin") && !path.is_file()
 }
 
+/// Opens a text or a suite. `builtin` is the built-in suite.
+pub(crate) fn open(path: &Path) -> Result<Reader<'static>> {
+    in_file(if is_built_in_suite(path) { Reader::new(BUILT_IN_SUITE.as_bytes()) } else { Reader::open(path) }, path)
+}
+
+/// Unlike a text, a suite is held whole.
+pub(crate) fn parse_suite(reader: &mut Reader, path: &Path, runtime: &Runtime) -> Result<Suite> {
+    let limit = usize::try_from(runtime.max_memory / MEMORY_PER_BYTE).unwrap_or(usize::MAX).max(Reader::budget(0));
+    if path.is_file() {
+        check_memory(path, usize::MAX, runtime)?;
+    }
+    let json = in_file(reader.whole(limit), path)?;
+    let json = json.ok_or_else(|| Error::file(path, "the suite is too large for the memory limit (--max-memory)"))?;
+    Suite::parse(&json).at(path)
+}
+
 /// A suite file, or the model-written English and German suite if `path` is `builtin`.
 ///
 /// # Errors
 /// If the file cannot be read or is malformed.
 pub fn load_suite(path: &Path) -> Result<Suite> {
-    Suite::parse(&if is_built_in_suite(path) { BUILT_IN_SUITE.to_owned() } else { checkpoint::files::read_text(path)? })
-        .at(path)
+    parse_suite(&mut open(path)?, path, &Runtime::default())
 }
 
 /// The SHA-256 of token sequences as a JSON list of lists.
@@ -65,26 +83,39 @@ impl Trial {
         Self { cases: (1..).zip(windows).map(case).collect() }
     }
 
-    /// The first `windows` windows of `length` tokens of a text file.
+    /// The first `windows` windows of `length` tokens of a file of plain text or chats.
     ///
     /// # Errors
-    /// If the file cannot be read or is too short, or there would be nothing to score.
+    /// If the file cannot be read, is malformed or too short, or there would be nothing to score.
     pub fn of_text(text: &Text, path: &Path, windows: usize, length: usize) -> Result<Self> {
+        Self::read_text(text, path, windows, length, &Runtime::default())
+    }
+
+    /// As [`of_text`](Self::of_text), within a job's memory limit and with notes to its listener.
+    ///
+    /// # Errors
+    /// As `of_text`, and if so many tokens do not fit the limit.
+    pub fn read_text(text: &Text, path: &Path, windows: usize, length: usize, runtime: &Runtime) -> Result<Self> {
         if windows == 0 || length < 2 {
             return Err(Error::Refused("scoring needs at least one window of two tokens".into()));
         }
-        let needed = windows.saturating_mul(length);
-        let tokens = text.encode_start(&checkpoint::files::read_text(path)?, needed)?;
-        if tokens.len() < needed {
-            return Err(Error::file(
-                path,
-                format!(
-                    "it has {} tokens, and {windows} windows of {length} need {needed}; ask for fewer (--windows) or shorter ones (--length)",
-                    tokens.len()
-                ),
-            ));
+        let mut reader = open(path)?;
+        if reader.is_suite() {
+            return Err(Error::file(path, "it is a suite; score it with --suite"));
         }
-        Ok(Self::of_windows(tokens.chunks(length).take(windows).map(<[u32]>::to_vec).collect()))
+        let needed = windows.saturating_mul(length);
+        let excerpt = text.excerpt(&mut reader, path, Coverage::Leading, needed, runtime)?;
+        // A window may pass over a token, so as not to double BOS.
+        let tokens = excerpt.tokens(&text.tokenizer, needed.saturating_mul(2)).at(path)?;
+        let mut found = quantloom_text::cut(&tokens, length, text.tokenizer.bos());
+        found.truncate(windows);
+        let count: usize = found.iter().map(Vec::len).sum();
+        if count < needed {
+            let advice = "ask for fewer (--windows) or shorter ones (--length)";
+            let cause = format!("it has {count} tokens, and {windows} windows of {length} need {needed}; {advice}");
+            return Err(Error::file(path, cause));
+        }
+        Ok(Self::of_windows(found))
     }
 
     /// A suite's cases, of which only the targets and the end tokens after them are scored.
@@ -92,13 +123,35 @@ impl Trial {
     /// # Errors
     /// If a case needs a chat template or an end token that the model lacks, or the template fails.
     pub fn of_suite(text: &Text, suite: &Suite) -> Result<Self> {
-        let cases = suite.cases().iter().map(|case| {
-            let (tokens, prompt) =
-                text.case(case).map_err(|error| Error::Refused(format!("case {:?}: {error}", case.id)))?;
-            let (id, language) = (case.id.clone(), Some(case.language.clone()));
-            Ok(TrialCase { id, language, split: case.split, scored: prompt - 1..tokens.len() - 1, tokens })
-        });
-        Ok(Self { cases: cases.collect::<Result<_>>()? })
+        Ok(Self::with_omissions(text, suite)?.0)
+    }
+
+    /// As [`load_suite`] and [`of_suite`](Self::of_suite), within a job's memory limit and with notes to its listener.
+    ///
+    /// # Errors
+    /// As those, and if the suite does not fit the limit.
+    pub fn read_suite(text: &Text, path: &Path, runtime: &Runtime) -> Result<Self> {
+        let suite = parse_suite(&mut open(path)?, path, runtime)?;
+        let (trial, omissions) = Self::with_omissions(text, &suite).at(path)?;
+        note_omissions(&file_name(path), &omissions, runtime);
+        Ok(trial)
+    }
+
+    fn with_omissions(text: &Text, suite: &Suite) -> Result<(Self, BTreeSet<Omission>)> {
+        let mut cases = Vec::new();
+        let mut omissions = BTreeSet::new();
+        for case in suite.cases() {
+            let encoded = text.case(case)?;
+            omissions.extend(encoded.omissions);
+            cases.push(TrialCase {
+                id: case.id.clone(),
+                language: Some(case.language.clone()),
+                split: case.split,
+                scored: encoded.prompt - 1..encoded.tokens.len() - 1,
+                tokens: encoded.tokens,
+            });
+        }
+        Ok((Self { cases }, omissions))
     }
 
     pub(crate) fn check(&self, vocabulary: usize) -> Result<()> {
