@@ -40,7 +40,9 @@ pub fn update_card(folder: &Path, receipt: Option<&Path>) -> Result<Manifest> {
         let path = folder.join(name);
         match &contents {
             Some(contents) => write_atomically(&path, |out| out.write_all(contents.as_bytes()))?,
-            None if path.exists() => std::fs::remove_file(&path).at(&path)?,
+            None if is_as_listed(&manifest, name, &read_text(&path).unwrap_or_default()) => {
+                std::fs::remove_file(&path).at(&path)?
+            }
             None => {}
         }
         manifest.list(name, contents.as_deref());
@@ -63,7 +65,9 @@ pub(crate) fn files(manifest: &Manifest, folder: &Path) -> Result<[(&'static str
     let kl = kl_plot(manifest);
     let earlier = Earlier::in_folder(folder);
     earlier.check_plot(BITS_PLOT, Some(&bits))?;
-    earlier.check_plot(KL_PLOT, kl.as_deref())?;
+    if kl.is_some() {
+        earlier.check_plot(KL_PLOT, kl.as_deref())?;
+    }
     let (user_fields, user_text) = earlier.user_parts()?;
     let yaml = user_fields.around(fields::of(manifest));
     let text = user_text.around(&body::of(manifest, kl.is_some()));
@@ -78,6 +82,11 @@ fn kl_plot(manifest: &Manifest) -> Option<String> {
     }
     points.extend(manifest.held_back_kl.map(|kl| ("held-back calibration text", bytes, kl)));
     plots::kl_by_size(&manifest.frontier, &points)
+}
+
+fn is_as_listed(manifest: &Manifest, name: &str, contents: &str) -> bool {
+    let sha256 = checkpoint::sha256(contents.as_bytes());
+    manifest.files.iter().any(|file| file.name == name && file.sha256 == sha256)
 }
 
 /// A folder before its card is rewritten. Its manifest tells what we wrote there, and so what the user did.
@@ -100,16 +109,15 @@ impl<'a> Earlier<'a> {
         Ok((UserFields::of(yaml, our_fields.as_ref()).at(&path)?, UserText::of(text, our_text.as_deref()).at(&path)?))
     }
 
-    /// Refuses to replace or remove a plot unless it is ours, or equals its `replacement`.
+    /// Refuses to replace a plot unless it is ours, or equals its `replacement`.
     fn check_plot(&self, name: &str, replacement: Option<&str>) -> Result<()> {
         let path = self.folder.join(name);
         if !path.exists() {
             return Ok(());
         }
         let plot = read_text(&path)?;
-        let sha256 = checkpoint::sha256(plot.as_bytes());
-        let mut listed = self.manifest.iter().flat_map(|manifest| &manifest.files);
-        if replacement == Some(&plot) || listed.any(|file| file.name == name && file.sha256 == sha256) {
+        let is_ours = self.manifest.as_ref().is_some_and(|manifest| is_as_listed(manifest, name, &plot));
+        if is_ours || replacement == Some(&plot) {
             return Ok(());
         }
         let cause = "it is not as quantloom drew it, and the card needs its name; rename it to keep it, or delete it";

@@ -121,7 +121,6 @@ fn what_would_be_lost_is_refused_before_any_work() {
         ("README.md", unclear, CLOSING_MARK),
         ("README.md", repeated, "language"),
         ("bits.svg", scratch.read("out/bits.svg").replace("layer", "Schicht"), "rename it"),
-        ("kl.svg", "<svg/>".into(), "rename it"),
     ] {
         scratch.write(&format!("out/{name}"), edited);
         let before = scratch.files("out");
@@ -132,6 +131,10 @@ fn what_would_be_lost_is_refused_before_any_work() {
         scratch.run("card out");
         scratch.run("verify out");
     }
+    // This build has no KL to draw, so the name is free.
+    scratch.write("out/kl.svg", "<svg/>");
+    scratch.run("card out");
+    assert_eq!(scratch.read("out/kl.svg"), "<svg/>");
 }
 
 #[test]
