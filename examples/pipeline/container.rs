@@ -70,7 +70,8 @@ impl Container {
     /// Whether mlx-lm is the runtime that these tensors were saved for.
     pub fn is_mlx(&self) -> bool {
         let Files::Safetensors(reader) = &self.files else { return false };
-        reader.is_mlx() || self.tensors.values().any(|(_, coding)| matches!(coding, Coding::Affine(_)))
+        let mut trunk = self.tensors.iter().filter(|(name, _)| !mtp::is_head_tensor(name));
+        reader.is_mlx() || trunk.any(|(_, (_, coding))| matches!(coding, Coding::Affine(_)))
     }
 
     /// Refuses weights that mean something only to the tool that quantized them.

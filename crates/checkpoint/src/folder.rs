@@ -158,8 +158,8 @@ impl Reader {
     /// Opens a folder's model as its loaders find it, which a stale index does not hinder: `model.safetensors` comes
     /// before shards, and the file `chosen`, with the shards that go with it, before both.
     ///
-    /// Another file joins them if all its tensors pass `is_extra` and none of theirs does, or if this is an MLX build
-    /// and mlx-lm would load it. `note` hears what is left unread.
+    /// In an MLX build, another file joins them if mlx-lm would load it. Elsewhere it does if all its tensors pass
+    /// `is_extra` and none of theirs does. `note` hears what is left unread.
     ///
     /// # Errors
     /// As [`open`](Self::open), with the cause if the folder holds only an adapter or PyTorch pickles.
@@ -182,10 +182,12 @@ impl Reader {
         for name in listing.matching(|name| name.ends_with(".safetensors")).difference(&files) {
             let path = folder.join(name);
             let tensors = Self::open(&path).map(|other| other.entries).unwrap_or_default();
-            let mlx_loads_it = chosen.is_none() && reader.is_mlx() && is_weight_file(name);
-            let adds_extras =
-                tensors.keys().all(|tensor| is_extra(tensor)) && !reader.entries.keys().any(|tensor| is_extra(tensor));
-            if !tensors.is_empty() && (mlx_loads_it || adds_extras) {
+            let belongs = if reader.is_mlx() {
+                chosen.is_none() && is_weight_file(name)
+            } else {
+                tensors.keys().all(|tensor| is_extra(tensor)) && !reader.entries.keys().any(|tensor| is_extra(tensor))
+            };
+            if belongs && !tensors.is_empty() {
                 reader.add(&path)?;
             } else if chosen.is_none() && !name.starts_with("adapter_") {
                 unread.insert(name.clone());

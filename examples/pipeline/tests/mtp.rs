@@ -151,6 +151,18 @@ fn a_head_in_its_own_file_is_found_beside_the_index_or_by_name() {
 }
 
 #[test]
+fn a_build_has_the_head_beside_it_only_if_mlx_lm_would_load_that_file() {
+    let scratch = Scratch::new();
+    scratch.run(&format!("convert @qwen35/hf -o out {FIT} --no-mtp"));
+    trunk_and_head().1.save(&scratch.path("head"));
+    std::fs::rename(scratch.path("head/model.safetensors"), scratch.path("out/mtp.safetensors")).unwrap();
+    assert_eq!(scratch.run("inspect out")["mtp_head"], false);
+    std::fs::rename(scratch.path("out/mtp.safetensors"), scratch.path("out/model-mtp.safetensors")).unwrap();
+    let kls = Expected::of("qwen35").kl(&scratch.path("out"));
+    assert!(kls.len() == 2 && kls.iter().all(|&kl| kl < 0.004), "{kls:?}");
+}
+
+#[test]
 fn a_head_with_an_embedding_of_its_own_is_refused_with_the_way_out() {
     let (scratch, mut model) = (Scratch::new(), Folder::load(&fixture("qwen35/hf")));
     let copy = model.tensors["model.language_model.embed_tokens.weight"].clone();
