@@ -181,7 +181,7 @@ def chats(family: str) -> dict[str, dict[str, Any]]:
         "content": "<think>\nIt is grey  today\n</think>\n\nMost likely.",
         "tool_calls": None,
     }
-    found = {
+    found: dict[str, dict[str, Any]] = {
         "question": {"messages": [QUESTION]},
         "turns": {"messages": [{"role": "system", "content": "Be brief."}, QUESTION, answer, QUESTION]},
         "call": with_call(ARGUMENTS),

@@ -21,6 +21,7 @@ pub(super) fn add_to(environment: &mut Environment) {
     environment.add_filter("string", to_text);
     environment.add_filter("default", default);
     environment.add_filter("d", default);
+    environment.add_filter("indent", indent);
     environment.add_filter("trim", as_method("strip"));
     environment.add_filter("center", as_method("center"));
     environment.add_filter("int", or_zero("int"));
@@ -42,6 +43,17 @@ fn default(value: &Value, arguments: Rest<ValueOrKwargs>) -> Result<Value, Error
         return Ok(value.clone());
     }
     Ok(if arguments.is_empty() { Value::from("") } else { fallback })
+}
+
+/// minijinja's loses a final line end.
+fn indent(value: &Value, arguments: Rest<ValueOrKwargs>) -> Result<String, Error> {
+    let [width, first, blank] = named_arguments(&arguments.into_values(), ["width", "first", "blank"])?;
+    let margin = if width.is_none() { " ".repeat(4) } else { json::margin(width)? };
+    let indented = |(index, line): (usize, &str)| {
+        let is_indented = if index == 0 { first.is_true() } else { blank.is_true() || !line.is_empty() };
+        if is_indented { format!("{margin}{line}") } else { line.to_owned() }
+    };
+    Ok(Vec::from_iter(to_text(value).split('\n').enumerate().map(indented)).join("\n"))
 }
 
 /// A filter that is a method of the value's text.

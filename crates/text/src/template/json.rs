@@ -16,10 +16,7 @@ pub(super) fn filter(value: &Value, arguments: Rest<ValueOrKwargs>) -> Result<St
     let mut writer = Writer { ensure_ascii: ensure_ascii.is_true(), sort_keys: sort_keys.is_true(), ..Writer::new() };
     if !indent.is_none() {
         writer.between_items = ",".into();
-        writer.indent = Some(match indent.as_str() {
-            Some(text) => text.to_owned(),
-            None => " ".repeat(i64::try_from(indent)?.clamp(0, MAX_INDENT) as usize),
-        });
+        writer.indent = Some(margin(indent)?);
     }
     if !separators.is_none() {
         let separators: Vec<_> = separators.try_iter()?.map(|separator| separator.to_string()).collect();
@@ -28,6 +25,14 @@ pub(super) fn filter(value: &Value, arguments: Rest<ValueOrKwargs>) -> Result<St
     }
     writer.value(value, 0)?;
     Ok(writer.out)
+}
+
+/// An indentation, which is given as a text or as a number of spaces.
+pub(super) fn margin(indent: Value) -> Result<String, Error> {
+    match indent.as_str() {
+        Some(text) => Ok(text.to_owned()),
+        None => Ok(" ".repeat(i64::try_from(indent)?.clamp(0, MAX_INDENT) as usize)),
+    }
 }
 
 pub(super) fn dumps(value: &Value) -> Result<String, Error> {
