@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io::Read;
 
 use quantloom_text::{Coverage, Error, Reader, Request, Selection, Tokenizer, Weakness};
-use serde_json::{Value, json};
+use serde_json::json;
 
 const TOKENIZER: &str = include_str!("../../../fixtures/qwen35/hf/tokenizer.json");
 const PROSE: &str = include_str!("../../../fixtures/prose.txt");
@@ -22,6 +22,7 @@ fn read(tokenizer: &Tokenizer, bytes: impl Read, coverage: Coverage) -> Result<S
 #[cfg(feature = "templates")]
 mod chats {
     use quantloom_text::{Chat, Omission, Rendered};
+    use serde_json::Value;
 
     use super::*;
 
