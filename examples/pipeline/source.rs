@@ -9,7 +9,7 @@ use crate::arch::{self, Bound, Model, TensorId, Weights};
 use crate::checkpoint::{self, Reader};
 use crate::container::{Container, is_head_tensor, is_named};
 use crate::error::{At, abridged};
-use crate::gguf::Gguf;
+use crate::gguf::{self, Gguf};
 use crate::{Error, Result, Runtime, mtp};
 
 const CONFIG: &str = "config.json";
@@ -117,7 +117,17 @@ fn read_config(folder: &Path) -> Result<Value> {
 /// The metadata whose keys `keep` accepts, as a JSON object.
 pub(crate) fn gguf_metadata(gguf: &Gguf, keep: impl Fn(&str) -> bool) -> Value {
     let kept = gguf.metadata().iter().filter(|(key, _)| keep(key));
-    kept.map(|(key, value)| (key.clone(), serde_json::json!(value))).collect()
+    kept.map(|(key, value)| (key.clone(), as_json(key, value))).collect()
+}
+
+/// JSON takes up to 72 times the bytes of a list of numbers. One that is too long to be about tokens or layers becomes
+/// a description, which is refused by name if anything reads it.
+fn as_json(key: &str, value: &gguf::Value) -> Value {
+    let longest = if key.starts_with("tokenizer.") { 1 << 20 } else { 4096 };
+    match value {
+        gguf::Value::Packed(list) if list.items().len() > longest => format!("{} numbers", list.items().len()).into(),
+        _ => serde_json::json!(value),
+    }
 }
 
 impl Source {
