@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ndarray::Array2;
 use quantloom::affine::{self, Compensator, Dtype, Effort, Format};
 use quantloom::alloc::{Budget, Choice, Item, Problem, Solver};
-use quantloom::arch::{self, Core, Model, Weights};
+use quantloom::arch::{self, Attention, Model, Weights};
 use quantloom::checkpoint::{self, Layout, Reader, Spec, Staging};
 use quantloom::forward::{Batch, Carry, Runner};
 use quantloom::gguf::Kind;
@@ -196,7 +196,7 @@ fn forward() -> Vec<Case> {
         let per_token = model.blocks[number].branches.iter().map(|branch| {
             let tensors = branch.inputs.iter().copied().chain([branch.output]).chain(branch.gate.tensor());
             // A query meets half of its window on average, once for the keys and once for the values.
-            let scores = if let Core::Attention(a) = &branch.core { 512 * a.heads * a.head_dim } else { 0 };
+            let scores = branch.core.as_kind::<Attention>().map_or(0, |a| 512 * a.heads * a.head_dim);
             scores
                 + tensors.map(|id| (model[id].values() as f64 * model.read_share(&model[id])) as usize).sum::<usize>()
         });

@@ -100,7 +100,7 @@ fn remove(output: &Path) -> std::io::Result<()> {
 
 fn rows<'a>(name: &str, inputs: [PathBuf; 3], jobs: impl Iterator<Item = &'a (&'a str, &'a [Peer])>) -> Result<()> {
     let scratch = tempfile::tempdir()?;
-    let (folder, text) = (scratch.path(), fixture("../examples/pipeline/texts/calibration.txt"));
+    let (folder, text) = (scratch.path(), fixture("../examples/pipeline/calibrate/texts/calibration.txt"));
     for (link, path) in ["hf", "bf16.gguf", "q8_0.gguf", "text"].into_iter().zip(inputs.into_iter().chain([text])) {
         symlink(path.canonicalize().map_err(|error| format!("{}: {error}", path.display()))?, folder.join(link))?;
     }

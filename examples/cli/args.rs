@@ -37,8 +37,10 @@ pub enum Command {
         after_help = "Example:\n  quantloom plan model.gguf --bpw 3.5 --imatrix imatrix.gguf --frontier -o plan.json"
     )]
     Plan(Plan),
-    /// Run text through a model and write an importance matrix
-    #[command(after_help = "Example:\n  quantloom calibrate model.gguf --sensitivity -o imatrix.gguf")]
+    /// Run text through a model and write an importance matrix, or a whole calibration
+    #[command(
+        after_help = "Examples:\n  quantloom calibrate model.gguf --sensitivity -o imatrix.gguf\n  quantloom calibrate model.gguf --full -o calibration.safetensors"
+    )]
     Calibrate(Calibrate),
     /// Measure how far builds are from their source
     #[command(after_help = "Example:\n  quantloom score model.gguf out-3bit out-4bit --text heldout.txt")]
@@ -188,7 +190,7 @@ pub struct RecipeArgs {
 
 #[derive(Args)]
 pub struct CorpusArgs {
-    /// Plain text, chat JSON Lines (.jsonl) or a suite (.json) to calibrate on [default: built-in text]
+    /// Plain text, chats or a suite to calibrate on, or what `calibrate --full` saved [default: built-in text]
     #[arg(long, value_name = "TEXT", help_heading = "Calibration")]
     pub calibration: Option<PathBuf>,
     /// Tokens to calibrate on [default: 32768, or up to 65536 for a small model, or enough to show each expert 2048]
@@ -200,12 +202,15 @@ pub struct CorpusArgs {
 pub struct Calibrate {
     /// A GGUF (any shard, or their folder), a safetensors folder, or a hub id: ORG/NAME, with any @REVISION and :FILE.gguf
     pub source: PathBuf,
-    /// The imatrix to write
-    #[arg(short, long, value_name = "FILE.gguf")]
+    /// The imatrix to write, or with --full the calibration
+    #[arg(short, long, value_name = "FILE")]
     pub output: PathBuf,
     /// Also run the backward sweep, so that `plan --imatrix` predicts KL
     #[arg(long)]
     pub sensitivity: bool,
+    /// Save everything that convert would learn from the text, for its --calibration, in place of an imatrix
+    #[arg(long)]
+    pub full: bool,
     #[command(flatten)]
     pub corpus: CorpusArgs,
 }

@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 use clap::CommandFactory;
 use quantloom::affine::{Dtype, Fit, Format};
 use quantloom::alloc::Solver;
+use quantloom::calibrate::calibrate_fully;
 use quantloom::metrics::Gates;
 use quantloom::mtp::{self, Advice, Cycle};
-use quantloom::{
-    CandidateReport, Corpus, CostTable, Head, Hub, Method, Metric, Plan, Planned, Receipt, Recipe, Runtime,
-    ScoreOptions, ScoreReport, Source, Target, Text, Trial, Verification, checkpoint, plots,
-};
+use quantloom::plan::{CostTable, Method, Metric, Plan, Planned, Tuning};
+use quantloom::publish::Verification;
+use quantloom::score::{CandidateReport, Receipt, ScoreOptions, ScoreReport};
+use quantloom::{Corpus, Head, Hub, Recipe, Runtime, Source, Target, Text, Trial, checkpoint, plots};
 use serde_json::{Value, json};
 
 use crate::args::{self, Command};
@@ -36,13 +37,7 @@ pub fn run(command: &Command, runtime: &Runtime) -> Result<Outcome, AnyError> {
             done(plan_text::converted(&args.output, &built), built)
         }
         Command::Plan(args) => plan(args, runtime),
-        Command::Calibrate(args) => {
-            let source = open(&args.source, &Head::Keep, runtime)?;
-            let corpus = Corpus::leading(&source, args.corpus.calibration.as_deref(), args.corpus.tokens, runtime)?;
-            let made = quantloom::calibrate(&source, &corpus, args.sensitivity, &args.output, runtime)?;
-            let line = format!("wrote {}: {} entries from {} tokens", args.output.display(), made.entries, made.tokens);
-            done(vec![line], made)
-        }
+        Command::Calibrate(args) => calibrate(args, runtime),
         Command::Score(args) => score(args, runtime),
         Command::Graft(args) => {
             let grafted = quantloom::graft(&args.dir, &Hub::locate(&args.from, runtime)?, args.mtp_bits, runtime)?;
@@ -70,6 +65,20 @@ pub fn run(command: &Command, runtime: &Runtime) -> Result<Outcome, AnyError> {
 
 fn open(source: &Path, head: &Head, runtime: &Runtime) -> quantloom::Result<Source> {
     Source::open(Hub::locate(source, runtime)?, head, runtime)
+}
+
+fn calibrate(args: &args::Calibrate, runtime: &Runtime) -> Result<Outcome, AnyError> {
+    let source = open(&args.source, &Head::Keep, runtime)?;
+    let (text, tokens) = (args.corpus.calibration.as_deref(), args.corpus.tokens);
+    let made = if args.full {
+        let corpus = Corpus::spread(&source, text, tokens, Tuning::default().short_share, runtime)?;
+        calibrate_fully(&source, &corpus, &args.output, runtime)?
+    } else {
+        let corpus = Corpus::leading(&source, text, tokens, runtime)?;
+        quantloom::calibrate(&source, &corpus, args.sensitivity, &args.output, runtime)?
+    };
+    let line = format!("wrote {}: {} entries from {} tokens", args.output.display(), made.entries, made.tokens);
+    done(vec![line], made)
 }
 
 fn verify(found: Verification) -> Result<Outcome, AnyError> {
@@ -207,8 +216,8 @@ fn score_anew(
 ) -> Result<ScoreReport, AnyError> {
     let path = args.text.as_ref().or(args.suite.as_ref()).ok_or("nothing to score on")?;
     let trial = match args.text {
-        Some(_) => Trial::of_text(&Text::of(source)?, path, args.windows.get(), args.length)?,
-        None => Trial::of_suite(&Text::of(source)?, &quantloom::load_suite(path)?)?,
+        Some(_) => Trial::read_text(&Text::of(source)?, path, args.windows.get(), args.length, runtime)?,
+        None => Trial::read_suite(&Text::of(source)?, path, runtime)?,
     };
     if let Some(path) = &args.receipt {
         checkpoint::files::check_replaceable(path, "a receipt", || Receipt::read(path).is_ok())?;

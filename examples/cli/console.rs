@@ -5,8 +5,10 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
-use quantloom::Progress;
-use quantloom::plots::printable;
+use quantloom::printable;
+use quantloom::{Event, Progress};
+
+use crate::allocator;
 
 /// How often a log, which cannot redraw a bar, gets a line.
 const LOG_INTERVAL: Duration = Duration::from_secs(30);
@@ -56,6 +58,16 @@ impl Console {
 }
 
 impl Progress for Console {
+    fn event(&self, event: Event) {
+        match event {
+            Event::Began { name, total, .. } => self.stage(name, total),
+            Event::Advanced { units, .. } => self.advance(units),
+            Event::Budgeted { needed, limit } => allocator::keep_within(needed, limit),
+            Event::Note(text) => self.note(text),
+            _ => {}
+        }
+    }
+
     fn stage(&self, name: &str, total: u64) {
         self.bar.reset();
         self.bar.set_length(total);

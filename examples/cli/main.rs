@@ -1,5 +1,6 @@
 //! The `quantloom` command: parses flags, calls the pipeline, and prints.
 
+mod allocator;
 mod args;
 mod commands;
 mod console;
@@ -13,15 +14,11 @@ use std::time::Duration;
 
 use clap::Parser;
 use quantloom::Runtime;
-use quantloom::plots::printable;
+use quantloom::printable;
 use serde_json::{Value, json};
 
 use crate::commands::Outcome;
 use crate::console::{Console, report_error};
-
-/// The system allocator hands each batch's matrices back to the kernel, and then pays to fault them in again.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 type AnyError = Box<dyn std::error::Error>;
 
@@ -47,7 +44,8 @@ fn main() -> ExitCode {
         }
         Err(error) => {
             report_error(&error.to_string());
-            Outcome { lines: Vec::new(), json: json!({"error": error.to_string()}), passed: false }
+            let json = json!({"error": error.to_string(), "kind": kind_of(error)});
+            Outcome { lines: Vec::new(), json, passed: false }
         }
     };
     let lines = if cli.json { json_lines(&outcome.json) } else { outcome.lines };
@@ -57,6 +55,12 @@ fn main() -> ExitCode {
         _ => {}
     }
     ExitCode::FAILURE
+}
+
+fn kind_of(error: AnyError) -> quantloom::ErrorKind {
+    let ours = error.downcast::<quantloom::Error>().map(|error| *error);
+    let ours = ours.or_else(|error| error.downcast::<quantloom::checkpoint::Error>().map(|error| (*error).into()));
+    ours.map_or(quantloom::ErrorKind::BadInput, |error| error.kind())
 }
 
 fn arguments_are_printable() -> bool {

@@ -1,6 +1,6 @@
 //! Plain-text tables and sizes.
 
-use quantloom::plots::printable;
+use quantloom::printable;
 
 /// In decimal units, as budgets are.
 pub fn size(bytes: u64) -> String {

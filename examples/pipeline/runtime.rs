@@ -3,35 +3,21 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use bytesize::ByteSize;
-
-use crate::checkpoint::Resumption;
+use crate::checkpoint::{self, Resumption};
+use crate::error::{Error, Result};
 use crate::machine::free_memory;
-use crate::{Error, Result};
+use crate::progress::{Event, Meter, Progress, Stage, check_cancelled};
 
 /// What any machine that runs MLX can spare.
 const MEMORY_IF_UNKNOWN: u64 = 4 << 30;
-
-/// Hears how a job is going. Calls may come from any thread.
-#[expect(unused_variables, reason = "the names document the default methods")]
-pub trait Progress: Sync {
-    /// A stage of `total` units begins, and the one before has ended.
-    fn stage(&self, name: &str, total: u64) {}
-    /// Some units are done.
-    fn advance(&self, units: u64) {}
-    /// Something that the user should know, such as a tensor that was dropped.
-    fn note(&self, text: &str) {}
-}
-
-impl Progress for () {}
 
 /// A job's limits and listener.
 pub struct Runtime<'a> {
     /// The most resident memory. By default, three quarters of what is free.
     pub max_memory: u64,
-    /// Where activations that do not fit go. `convert` and `calibrate` use the output's file system instead.
+    /// Where activations that do not fit go. A job that writes a folder or a file uses that file system instead.
     pub scratch: PathBuf,
-    /// How often `convert` and `calibrate` save their progress, so that the same call goes on from there after a kill.
+    /// How often such a job saves its progress, so that the same call goes on from there after a kill.
     pub save_every: Duration,
     /// The listener.
     pub progress: &'a dyn Progress,
@@ -48,18 +34,35 @@ impl Default for Runtime<'_> {
     }
 }
 
-impl Runtime<'_> {
+impl<'a> Runtime<'a> {
     pub(crate) fn note(&self, text: impl AsRef<str>) {
-        self.progress.note(text.as_ref());
+        self.progress.event(Event::Note(text.as_ref()));
     }
 
-    /// The memory that is left for caching beside a job that needs `bytes`. Half of the true remainder is kept back
+    pub(crate) fn begin(&self, stage: Stage, name: &str, total: usize) -> Result<Meter<'a>> {
+        Meter::begin(self.progress, stage, name, total as u64)
+    }
+
+    pub(crate) fn check_cancelled(&self) -> Result<()> {
+        check_cancelled(self.progress)
+    }
+
+    /// The memory that is left for caching beside a job that needs `needed`. Half of the true remainder is kept back
     /// for what the allocator does not return.
-    pub(crate) fn spare_memory(&self, job: &str, bytes: u64) -> Result<u64> {
-        self.max_memory.checked_sub(bytes).map(|spare| spare / 2).ok_or_else(|| {
-            let (needed, limit) = (bytes.div_ceil(1 << 20), ByteSize(self.max_memory));
-            Error::Refused(format!("{job} needs {needed} MiB of memory, but the limit (--max-memory) is {limit}"))
-        })
+    pub(crate) fn spare_memory(&self, job: &str, needed: u64) -> Result<u64> {
+        self.progress.event(Event::Budgeted { needed, limit: self.max_memory });
+        match self.max_memory.checked_sub(needed) {
+            Some(rest) => Ok(rest / 2),
+            None => Err(Error::OutOfMemory { job: job.to_owned(), needed, limit: self.max_memory }),
+        }
+    }
+
+    /// Refuses a job that would put more than there is room for into the scratch folder.
+    pub(crate) fn check_scratch(&self, bytes: u64) -> Result<()> {
+        if bytes > 0 {
+            checkpoint::files::check_space(&self.scratch, bytes, &self.scratch)?;
+        }
+        Ok(())
     }
 
     pub(crate) fn spilling_to(&self, scratch: &Path) -> Self {

@@ -2,14 +2,33 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::OnceLock;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result, checkpoint};
+use crate::checkpoint::{self, FileDigest};
+use crate::error::{Error, Result};
 
-/// The version of plans, cost tables, manifests and receipts.
+/// The version of plans, cost tables, calibrations, manifests and receipts.
 pub(crate) const VERSION: u32 = 1;
+
+/// The program that made something.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tool {
+    /// Its release of quantloom.
+    pub version: String,
+    /// The SHA-256 of its executable, if that can be read.
+    pub binary_sha256: Option<String>,
+}
+
+impl Tool {
+    pub(crate) fn running() -> Self {
+        static BINARY: OnceLock<Option<String>> = OnceLock::new();
+        let binary = BINARY.get_or_init(|| Some(FileDigest::of(&std::env::current_exe().ok()?).ok()?.sha256));
+        Self { version: env!("CARGO_PKG_VERSION").into(), binary_sha256: binary.clone() }
+    }
+}
 
 /// Reads a map so that an error names its key, and no key silently replaces another.
 pub(crate) fn each_named<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(

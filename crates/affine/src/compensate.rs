@@ -1,5 +1,7 @@
 //! Rounding that passes each error on to the columns, and optionally the rows, not yet rounded.
 
+use std::ops::Range;
+
 use fearless_simd::{Level, dispatch};
 use ndarray::{Array2, ArrayView2, Axis, s};
 use rayon::prelude::*;
@@ -7,25 +9,7 @@ use rayon::prelude::*;
 use crate::feedback::{Feedback, importance_order};
 use crate::product::{add_product, product};
 use crate::search::{BAND, Band};
-use crate::{Dtype, Error, Format, Packed};
-
-/// How hard a [`Compensator`] works. The default is 24 grids, one sweep, and gains restored up to 3 bits.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Effort {
-    /// How many scales and biases each group tries. Each is judged by rounding the whole group with feedback.
-    pub grids: usize,
-    /// Passes of coordinate descent over the finished codes, scales and biases, against the whole Hessian.
-    pub sweeps: usize,
-    /// Up to this many bits, each row is scaled until its error is orthogonal to it. Least squares shrinks rows, and
-    /// the shrinkage adds up over layers.
-    pub restore_gain_to_bits: usize,
-}
-
-impl Default for Effort {
-    fn default() -> Self {
-        Self { grids: 24, sweeps: 1, restore_gain_to_bits: 3 }
-    }
-}
+use crate::{Dtype, Effort, Error, Format, Packed};
 
 /// The factored second moments `H` of a projection's inputs. It rounds any matrix that reads those inputs so that
 /// the sum of `e H eᵀ` over the error's rows is small.
@@ -55,7 +39,7 @@ pub struct OutputMetric {
 
 fn check_square(matrix: ArrayView2<f32>) -> Result<(), Error> {
     let valid = matrix.is_square() && !matrix.is_empty();
-    valid.then_some(()).ok_or_else(|| Error::Shape(format!("a Hessian must be square, not {:?}", matrix.shape())))
+    valid.ok_or_else(|| Error::Shape(format!("a Hessian must be square, not {:?}", matrix.shape())))
 }
 
 impl OutputMetric {
@@ -69,6 +53,10 @@ impl OutputMetric {
             Ok(Feedback::new(panel.view(), importance_order(panel.view(), 1), BAND, damping))
         };
         Ok(Self { panels: panels.par_iter().map(factor).collect::<Result<_, _>>()? })
+    }
+
+    fn rows_before(&self, panel: usize) -> usize {
+        self.panels[..panel].iter().map(|panel| panel.order.len()).sum()
     }
 
     /// The share of the cost of independent row errors that is left after passing them on.
@@ -125,7 +113,7 @@ impl Compensator {
         outputs: Option<&OutputMetric>,
     ) -> Result<Packed, Error> {
         let (rows, columns) = weights.dim();
-        let covered = outputs.map_or(rows, |metric| metric.panels.iter().map(|panel| panel.order.len()).sum());
+        let covered = outputs.map_or(rows, |metric| metric.rows_before(metric.panels.len()));
         if (covered, self.columns.order.len(), self.group) != (rows, columns, format.group()) {
             let expected = format!("{covered} by {} in groups of {}", self.columns.order.len(), self.group);
             return Err(Error::Shape(format!("weights of {rows} by {columns} in {format} are not {expected}")));
@@ -138,27 +126,36 @@ impl Compensator {
             let band = Band { targets, columns: &self.columns, format, dtype, effort };
             dispatch!(Level::new(), simd => band.round(simd))
         };
-        let bands: Vec<(Vec<usize>, Packed)> = match outputs {
-            None => (0..rows.div_ceil(BAND))
-                .into_par_iter()
-                .map(|band| band * BAND..rows.min((band + 1) * BAND))
-                .map(|rows| (rows.clone().collect(), round_band(weights.slice(s![rows, ..]))))
-                .collect(),
+        let bands: Vec<Rounded> = match outputs {
+            None => {
+                let starts = (0..rows).into_par_iter().step_by(BAND);
+                let round = |rows: Range<usize>| Rounded {
+                    packed: round_band(weights.slice(s![rows.clone(), ..])),
+                    rows: rows.collect(),
+                };
+                starts.map(|start| round(start..rows.min(start + BAND))).collect()
+            }
             Some(metric) => {
-                let first_row = |index: usize| metric.panels[..index].iter().map(|panel| panel.order.len()).sum();
                 let panels = metric.panels.par_iter().enumerate();
-                panels
-                    .flat_map_iter(|(index, panel)| round_panel(weights, first_row(index), panel, round_band))
-                    .collect()
+                let round = |(index, panel)| round_panel(weights, metric.rows_before(index), panel, round_band);
+                panels.flat_map_iter(round).collect()
             }
         };
         let mut packed = Packed::zeros(format, rows, columns);
-        for (rows, band) in &bands {
-            rows.iter().enumerate().for_each(|(from, &to)| packed.copy_row(to, band, from));
+        for band in &bands {
+            for (from, &to) in band.rows.iter().enumerate() {
+                packed.copy_row(to, &band.packed, from);
+            }
         }
         let finite = packed.scales.iter().chain(&packed.biases).all(|value| value.is_finite());
         if finite { Ok(packed) } else { Err(Error::Overflow(dtype)) }
     }
+}
+
+/// One band, and the matrix's row that each of its rows is.
+struct Rounded {
+    rows: Vec<usize>,
+    packed: Packed,
 }
 
 /// Rounds a panel's rows one band after another, each aimed so as to cancel the errors of those before.
@@ -167,17 +164,19 @@ fn round_panel(
     first_row: usize,
     panel: &Feedback,
     round_band: impl Fn(ArrayView2<f32>) -> Packed,
-) -> Vec<(Vec<usize>, Packed)> {
+) -> Vec<Rounded> {
     let mut errors = Array2::zeros((panel.order.len(), weights.ncols()));
-    let bands = panel.order.chunks(BAND).enumerate().map(|(index, rows)| {
-        let (start, end) = (index * BAND, index * BAND + rows.len());
+    let mut bands = Vec::new();
+    for (index, rows) in panel.order.chunks(BAND).enumerate() {
+        let start = index * BAND;
+        let end = start + rows.len();
         let rows: Vec<usize> = rows.iter().map(|row| first_row + row).collect();
         let original = weights.select(Axis(0), &rows);
         let mut targets = original.clone();
         add_product(panel.lower.slice(s![start..end, ..start]), errors.slice(s![..start, ..]), targets.view_mut());
         let packed = round_band(targets.view());
         errors.slice_mut(s![start..end, ..]).assign(&(original - packed.decode()));
-        (rows, packed)
-    });
-    bands.collect()
+        bands.push(Rounded { rows, packed });
+    }
+    bands
 }

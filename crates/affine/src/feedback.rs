@@ -38,26 +38,22 @@ pub(crate) fn importance_order(hessian: ArrayView2<f32>, group: usize) -> Vec<us
 impl Feedback {
     pub fn new(hessian: ArrayView2<f32>, order: Vec<usize>, block: usize, damping: f32) -> Self {
         let n = order.len();
-        let mut diagonal = hessian.diag().to_vec();
-        let mean = (diagonal.iter().map(|&value| f64::from(value)).sum::<f64>() / n as f64) as f32;
-        let usable = mean > f32::MIN_POSITIVE && diagonal.iter().all(|&value| value >= 0.0);
-        let usable = usable && hessian.iter().all(|value| (value / mean).is_finite());
-        let mut damped = match usable {
-            true => Array2::from_shape_fn((n, n), |(i, j)| hessian[[order[i], order[j]]] / mean),
-            false => Array2::eye(n),
-        };
+        let normalized = normalize(hessian, &order);
+        let mut repaired = normalized.is_none();
+        let (mut damped, median) = normalized.unwrap_or_else(|| (Array2::eye(n), 1.0));
         // An input that calibration never excited still matters a little. A few huge inputs would swamp a mean.
-        let median = if usable { *diagonal.select_nth_unstable_by(n / 2, f32::total_cmp).1 / mean } else { 1.0 };
         let floor = (0.01 * median).max(1e-12);
-        let (mut damping, mut repaired) = (damping, !usable);
+        let mut damping = damping;
         let mut lower = loop {
             damped.diag_mut().mapv_inplace(|value| value + damping * (value + floor));
             if let Some(lower) = reversed_cholesky(&damped) {
                 break lower;
             }
-            (damping, repaired) = ((damping * 4.0).max(0.01), true);
+            repaired = true;
+            damping = (damping * 4.0).max(0.01);
             if damping > 100.0 {
-                (damped, damping) = (Array2::eye(n), 0.0);
+                damped = Array2::eye(n);
+                damping = 0.0;
             }
         };
         let pivots = lower.diag().iter().map(|root| root * root).collect();
@@ -73,6 +69,19 @@ impl Feedback {
         }
         Self { order, hessian: damped, lower, pivots, repaired }
     }
+}
+
+/// The Hessian in this order with a mean diagonal of 1, and the median of that diagonal. `None` if it cannot be one.
+fn normalize(hessian: ArrayView2<f32>, order: &[usize]) -> Option<(Array2<f32>, f32)> {
+    let n = order.len();
+    let mut diagonal = hessian.diag().to_vec();
+    let mean = (diagonal.iter().map(|&value| f64::from(value)).sum::<f64>() / n as f64) as f32;
+    let is_positive = mean > f32::MIN_POSITIVE && diagonal.iter().all(|&value| value >= 0.0);
+    if !is_positive || !hessian.iter().all(|value| (value / mean).is_finite()) {
+        return None;
+    }
+    let median = *diagonal.select_nth_unstable_by(n / 2, f32::total_cmp).1;
+    Some((Array2::from_shape_fn((n, n), |(i, j)| hessian[[order[i], order[j]]] / mean), median / mean))
 }
 
 /// The lower triangular `R` with `Rᵀ R = hessian`: a Cholesky factor taken from the last entry backwards.

@@ -1,20 +1,24 @@
 #![doc = include_str!("../README.md")]
 
 mod compensate;
+mod effort;
 mod feedback;
 mod format;
 mod grid;
 mod lanes;
 mod packed;
+mod probe;
 mod product;
 mod rounding;
 mod search;
 
-pub use compensate::{Compensator, Effort, OutputMetric};
+pub use compensate::{Compensator, OutputMetric};
+pub use effort::Effort;
 pub use format::{Dtype, Format};
 pub use ndarray;
 pub use packed::Packed;
-pub use rounding::{Fit, FitStatistics, fit, stock};
+pub use probe::Probe;
+pub use rounding::{Fit, FitStatistics, Rounding, fit, stock};
 
 /// Why weights could not be rounded or decoded.
 #[derive(Debug, thiserror::Error)]

@@ -3,7 +3,7 @@ use fearless_simd::{Level, dispatch};
 use ndarray::Array2;
 
 use crate::lanes::{Floats, LANES, Words};
-use crate::{Error, Format};
+use crate::{Dtype, Error, Format};
 
 /// Rows in MLX's layout: the contents of a module's `.weight`, `.scales` and `.biases` tensors.
 #[derive(Clone, Debug, PartialEq)]
@@ -73,6 +73,16 @@ impl Packed {
     /// One bias per group.
     pub fn biases(&self) -> &[f32] {
         &self.biases
+    }
+
+    /// The bytes of the three tensors that MLX stores for these rows, each with the end of its name.
+    ///
+    /// # Errors
+    /// [`Error::Overflow`] if a scale or a bias does not fit `dtype`.
+    pub fn stored(&self, dtype: Dtype) -> Result<[(&'static str, Vec<u8>); 3], Error> {
+        let floats = |values| Ok(dtype.encode(values)?.into_iter().flat_map(u16::to_le_bytes).collect());
+        let words = self.words.iter().copied().flat_map(u32::to_le_bytes).collect();
+        Ok([("weight", words), ("scales", floats(&self.scales)?), ("biases", floats(&self.biases)?)])
     }
 
     /// The weights that the rows stand for, computed in f32 as `mx.dequantize` does with f32 scales and biases. With

@@ -50,6 +50,34 @@ pub enum Fit {
     Classic,
 }
 
+/// A way to round each group by itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rounding {
+    /// [`stock`].
+    Stock,
+    /// A fit that searches this way.
+    Fit(Fit),
+}
+
+impl Rounding {
+    /// Rounds `weights`. [`Stock`](Self::Stock) has no use for `importance`, and its statistics are empty.
+    ///
+    /// # Errors
+    /// As [`fit`].
+    pub fn round(
+        self,
+        weights: ArrayView2<f32>,
+        format: Format,
+        dtype: Dtype,
+        importance: Option<&[f32]>,
+    ) -> Result<(Packed, FitStatistics), Error> {
+        match self {
+            Self::Stock => Ok((stock(weights, format, dtype)?, FitStatistics::default())),
+            Self::Fit(fit) => fit.round(weights, format, dtype, importance),
+        }
+    }
+}
+
 /// What a fit changed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct FitStatistics {

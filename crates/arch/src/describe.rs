@@ -86,7 +86,7 @@ pub(crate) fn settle(architecture: &Architecture, config: &Value, loader: Loader
     outer.require(text.is_object(), "text_config", "must be an object")?;
     let mut settings = Settings { loader, text: text.clone(), remarks: Vec::new() };
     let layers = settings.fields().size("num_hidden_layers")?;
-    outer.require(layers <= MAX_LAYERS, "num_hidden_layers", "passes the limit of 1024")?;
+    outer.support_only_if(layers <= MAX_LAYERS, "num_hidden_layers", "passes the limit of 1024")?;
     if settings.is_mlx() {
         settings.overrule("hidden_act", "silu");
         settings.overrule("is_causal", true);
@@ -108,9 +108,9 @@ pub(crate) fn settle(architecture: &Architecture, config: &Value, loader: Loader
 
 fn refuse_what_mlx_ignores(config: Fields) -> Result<(), Error> {
     let is_silu = config.get("hidden_act").is_none_or(|name| name == "silu" || name == "swish");
-    config.require(is_silu, "hidden_act", "must be \"silu\", since MLX ignores it")?;
-    config.require(config.flag_or("is_causal", true)?, "is_causal", "must be true, since MLX ignores it")?;
+    config.support_only_if(is_silu, "hidden_act", "must be \"silu\", since MLX ignores it")?;
+    config.support_only_if(config.flag_or("is_causal", true)?, "is_causal", "must be true, since MLX ignores it")?;
     let is_uniform =
         config.get("per_layer_config").is_none_or(|layers| layers.as_object().is_some_and(|l| l.is_empty()));
-    config.require(is_uniform, "per_layer_config", "must be absent, since MLX ignores it")
+    config.support_only_if(is_uniform, "per_layer_config", "must be absent, since MLX ignores it")
 }

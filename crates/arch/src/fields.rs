@@ -29,7 +29,17 @@ impl<'a> Fields<'a> {
         Error::field(&format!("{}{key}", self.prefix), cause)
     }
 
-    /// Refuses the field unless `holds`.
+    /// The field is sound, but asks for what we or MLX lack.
+    pub fn unsupported(self, key: &str, cause: impl Into<String>) -> Error {
+        Error::Unsupported { field: format!("{}{key}", self.prefix), cause: cause.into() }
+    }
+
+    /// Refuses the field as unsupported unless `holds`.
+    pub fn support_only_if(self, holds: bool, key: &str, cause: &str) -> Result<(), Error> {
+        holds.ok_or_else(|| self.unsupported(key, cause))
+    }
+
+    /// Refuses the field as wrong unless `holds`.
     pub fn require(self, holds: bool, key: &str, cause: &str) -> Result<(), Error> {
         if holds { Ok(()) } else { Err(self.error(key, cause)) }
     }

@@ -1,6 +1,8 @@
 //! The structure that a forward pass follows. Every architecture is a chain of [`Block`]s.
 
-use crate::{Rope, TensorId};
+use std::sync::Arc;
+
+use crate::{Core, TensorId};
 
 /// Half a layer: `x += residual_scale * post_norm(Σ branches(norm(x)))`.
 #[derive(Clone, Debug)]
@@ -19,64 +21,23 @@ pub struct Branch {
     /// The projections that read the block's normed input, in the order that the core takes them.
     pub inputs: Vec<TensorId>,
     /// What joins them.
-    pub core: Core,
+    pub core: Arc<dyn Core>,
     /// The projection back to the residual stream.
     pub output: TensorId,
     /// Which tokens take the branch, and with what weight.
     pub gate: Gate,
 }
 
-/// What stands between a branch's projections.
-#[derive(Clone, Debug)]
-pub enum Core {
-    /// Causal attention over q, k and v.
-    Attention(Attention),
-    /// A gated delta net over qkv, z, a and b.
-    Delta(Delta),
-    /// `silu(gate) * up`.
-    Swiglu,
-}
+impl Branch {
+    /// A branch that every token takes.
+    pub(crate) fn new(inputs: &[TensorId], core: impl Core, output: TensorId) -> Self {
+        Self { inputs: inputs.to_vec(), core: Arc::new(core), output, gate: Gate::Open }
+    }
 
-/// Causal grouped-query attention.
-#[derive(Clone, Debug)]
-pub struct Attention {
-    /// Query heads.
-    pub heads: usize,
-    /// Key and value heads.
-    pub kv_heads: usize,
-    /// The width of a head.
-    pub head_dim: usize,
-    /// The factor on the scores.
-    pub scale: f32,
-    /// The rotation of queries and keys.
-    pub rope: Option<Rope>,
-    /// How many tokens each one sees, itself included.
-    pub window: Option<usize>,
-    /// The per-head norms of queries and keys.
-    pub qk_norms: Option<[TensorId; 2]>,
-    /// Whether each head of q is followed by a gate for that head's result.
-    pub gated: bool,
-}
-
-/// A gated delta net.
-#[derive(Clone, Debug)]
-pub struct Delta {
-    /// Query and key heads.
-    pub key_heads: usize,
-    /// Value heads.
-    pub value_heads: usize,
-    /// The width of a key head.
-    pub key_dim: usize,
-    /// The width of a value head.
-    pub value_dim: usize,
-    /// The causal convolution over q, k and v.
-    pub convolution: TensorId,
-    /// The logarithm of each head's decay rate.
-    pub a_log: TensorId,
-    /// Each head's bias on the time step.
-    pub dt_bias: TensorId,
-    /// The per-head norm of the result.
-    pub norm: TensorId,
+    /// Its gate's projection if it has one, its inputs, and its output.
+    pub fn matrices(&self) -> impl Iterator<Item = TensorId> {
+        self.gate.tensor().into_iter().chain(self.inputs.iter().copied()).chain([self.output])
+    }
 }
 
 /// How a branch's output is weighted.

@@ -2,12 +2,16 @@
 
 mod architecture;
 mod architectures;
+mod batch;
 mod bind;
 mod builder;
 mod config;
+mod core;
+mod cores;
 mod custom_code;
 mod describe;
 mod fields;
+mod footprint;
 mod graph;
 mod model;
 mod rope;
@@ -17,9 +21,15 @@ mod tensor;
 mod tokenizer;
 mod weights;
 
+pub use self::core::{Carry, Core, Load, Pass};
+pub use batch::{Batch, Segment};
 pub use bind::Bound;
 pub use config::{config_from_gguf, ignored_gguf_keys, mlx_config, module_quantization, set_quantization};
-pub use graph::{Attention, Block, Branch, Core, Delta, Gate, MtpHead, Router, Scoring};
+pub use cores::attention::Attention;
+pub use cores::delta::Delta;
+pub use cores::swiglu::Swiglu;
+pub use footprint::MemoryEstimate;
+pub use graph::{Block, Branch, Gate, MtpHead, Router, Scoring};
 pub use model::Model;
 pub use rope::Rope;
 pub use serde_json;
@@ -51,6 +61,14 @@ pub enum Error {
         /// What is wrong with it.
         cause: String,
     },
+    /// A field is sound, but asks for something that this crate or MLX lacks.
+    #[error("field {field:?} {cause}")]
+    Unsupported {
+        /// The field or key.
+        field: String,
+        /// What it asks for.
+        cause: String,
+    },
     /// A tensor is missing, unknown, of the wrong shape, or not finite.
     #[error("tensor {name:?} {cause}")]
     Tensor {
@@ -59,6 +77,9 @@ pub enum Error {
         /// What is wrong with it.
         cause: String,
     },
+    /// A core cannot run this model or this batch.
+    #[error("{0}")]
+    Unrunnable(String),
     /// The store failed.
     #[error(transparent)]
     Store(#[from] StoreError),

@@ -3,7 +3,7 @@ use std::ops::Index;
 use serde_json::Value;
 
 use crate::settings::Reading;
-use crate::{Block, Branch, Core, Gate, MtpHead, Role, Tensor, TensorId};
+use crate::{Block, Branch, Gate, MtpHead, Role, Tensor, TensorId};
 
 /// A network's tensors and how they connect.
 #[derive(Clone, Debug, Default)]
@@ -61,6 +61,11 @@ impl Model {
         self.head == self.embedding
     }
 
+    /// The trunk's tensors that can be quantized.
+    pub fn matrices(&self) -> impl Iterator<Item = &Tensor> {
+        self.trunk().filter(|tensor| tensor.is_matrix())
+    }
+
     /// The trunk's parameter count.
     pub fn parameters(&self) -> u64 {
         self.trunk().map(|tensor| tensor.values() as u64).sum()
@@ -69,6 +74,11 @@ impl Model {
     /// The bits per weight of a trunk whose tensors take `bytes`.
     pub fn bits_per_weight(&self, bytes: u64) -> f64 {
         8.0 * bytes as f64 / self.parameters() as f64
+    }
+
+    /// The bytes that the trunk's tensors take at these bits per weight.
+    pub fn bytes_at(&self, bits_per_weight: f64) -> u64 {
+        (bits_per_weight / 8.0 * self.parameters() as f64) as u64
     }
 
     /// The trunk's blocks, then the MTP head's.
@@ -94,14 +104,20 @@ impl Model {
 
     /// What a runtime keeps for one sequence of `context` tokens: 16-bit keys and values, and f32 recurrent states.
     pub fn cache_bytes(&self, context: usize) -> u64 {
-        let bytes = |branch: &Branch| match &branch.core {
-            Core::Attention(a) => {
-                (4 * a.kv_heads * a.head_dim).saturating_mul(context.min(a.window.unwrap_or(context)))
+        let branches = self.all_blocks().flat_map(|block| &block.branches);
+        branches.map(|branch| branch.core.cache_bytes(context)).fold(0, usize::saturating_add) as u64
+    }
+
+    /// The trunk's settings that change its results, and that its weights and their shapes do not show.
+    pub fn constants(&self) -> Vec<f32> {
+        let mut constants = vec![self.epsilon, self.embedding_scale, self.residual_scale, self.logit_scale];
+        for branch in self.blocks.iter().flat_map(|block| &block.branches) {
+            constants.extend(branch.core.constants());
+            if let Gate::Routed(router) = &branch.gate {
+                constants.extend([router.top_k as f32, f32::from(router.scoring as u8)]);
             }
-            Core::Delta(d) => 4 * d.value_heads * d.key_dim * d.value_dim + 2 * self[d.convolution].values(),
-            Core::Swiglu => 0,
-        };
-        self.all_blocks().flat_map(|block| &block.branches).map(bytes).fold(0, usize::saturating_add) as u64
+        }
+        constants
     }
 
     /// The norm whose output this projection reads, if it reads one.

@@ -96,6 +96,6 @@ impl Settings {
 /// The width of an attention head.
 pub(crate) fn head_dim(config: Fields) -> Result<usize, Error> {
     let width = config.size_or("head_dim", config.size("hidden_size")? / config.size("num_attention_heads")?)?;
-    config.require(width <= 4096, "head_dim", "passes the limit of 4096")?;
+    config.support_only_if(width <= 4096, "head_dim", "passes the limit of 4096")?;
     Ok(width)
 }

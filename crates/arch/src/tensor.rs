@@ -207,6 +207,20 @@ impl Tensor {
         self.gguf_joined.as_ref().map(|joined| joined.name.as_str())
     }
 
+    /// The MLX column of each of GGUF's columns.
+    pub fn columns_from_gguf(&self) -> Vec<usize> {
+        let mut columns = vec![0; self.columns()];
+        (0..self.columns()).for_each(|column| columns[self.gguf_column(column)] = column);
+        columns
+    }
+
+    /// Every name that another GGUF of the same model may hold it under. That file may join it into a larger tensor,
+    /// and may tie its head where this model does not, or the other way round.
+    pub fn gguf_names(&self) -> impl Iterator<Item = &str> {
+        let heads = if self.role == Role::Head { &["output.weight", "token_embd.weight"][..] } else { &[] };
+        [self.gguf_name.as_str()].into_iter().chain(self.gguf_joined_name()).chain(heads.iter().copied())
+    }
+
     /// Whether the raw form, which a checkpoint with an MTP head must use, stores it differently.
     pub fn differs_in_raw_form(&self) -> bool {
         matches!(self.form, Form::ShiftedNorm | Form::Convolution)

@@ -1,8 +1,9 @@
 //! What the forward pass and rounding read a model through.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
-use crate::{Error, Model, Tensor, TensorId};
+use crate::{Error, Model, Naming, Store, StoreError, Tensor, TensorId};
 
 /// A source of a model's weights, in MLX's shapes and order, with norms as true multipliers.
 pub trait Weights: Sync {
@@ -34,11 +35,12 @@ pub trait Weights: Sync {
     }
 }
 
-/// Weights that are all in memory. For files, see [`Bound`](crate::Bound).
+/// Weights that are all in memory. As a [`Store`], it has them under MLX's names. For files, see [`Bound`](crate::Bound).
 #[derive(Clone, Debug)]
 pub struct InMemory {
     model: Model,
     values: Vec<Vec<f32>>,
+    by_name: HashMap<String, TensorId>,
 }
 
 impl InMemory {
@@ -55,7 +57,8 @@ impl InMemory {
             }
             check_finite(&tensor.name, values)?;
         }
-        Ok(Self { model, values })
+        let by_name = model.tensors().iter().map(|tensor| (tensor.name.clone(), tensor.id)).collect();
+        Ok(Self { model, values, by_name })
     }
 }
 
@@ -67,6 +70,26 @@ impl Weights for InMemory {
     fn read_rows(&self, id: TensorId, rows: Range<usize>, out: &mut [f32]) -> Result<(), Error> {
         check_rows(&self.model[id], &rows, out)?;
         out.copy_from_slice(&self.values[id][rows.start * self.model[id].columns()..][..out.len()]);
+        Ok(())
+    }
+}
+
+impl Store for InMemory {
+    fn naming(&self) -> Naming {
+        Naming::Safetensors
+    }
+
+    fn names(&self) -> Vec<&str> {
+        self.model.tensors().iter().map(|tensor| tensor.name.as_str()).collect()
+    }
+
+    fn shape(&self, name: &str) -> Option<&[usize]> {
+        Some(&self.model[*self.by_name.get(name)?].shape)
+    }
+
+    fn read(&self, name: &str, start: usize, out: &mut [f32]) -> Result<(), StoreError> {
+        let values = self.by_name.get(name).and_then(|&id| self.values[id].get(start..)?.get(..out.len()));
+        out.copy_from_slice(values.ok_or_else(|| Error::tensor(name, "has no such values"))?);
         Ok(())
     }
 }

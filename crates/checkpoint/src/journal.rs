@@ -46,7 +46,7 @@ pub struct Journal {
     /// Whether the folder holds something of the user's.
     pub(crate) precious: bool,
     fingerprint: String,
-    inputs: Option<Arc<Watch>>,
+    inputs: Vec<Arc<Watch>>,
     interval: Duration,
     last_save: Mutex<Instant>,
     _lock: File,
@@ -85,17 +85,17 @@ impl Journal {
             resumption: None,
             precious: false,
             fingerprint: String::new(),
-            inputs: None,
+            inputs: Vec::new(),
             interval: Duration::MAX,
             last_save: Instant::now().into(),
             _lock: lock,
         })
     }
 
-    /// Ties the records to the content of these files. Call it before [`resume`](Self::resume). No work is saved once
+    /// Ties the records to the content of these files too. Call it before [`resume`](Self::resume). No work is saved once
     /// one of them has changed.
     pub fn watch(&mut self, inputs: Arc<Watch>) {
-        self.inputs = Some(inputs);
+        self.inputs.push(inputs);
     }
 
     /// Keeps the records if they were made from the same watched files and under the same `fingerprint`, which must
@@ -119,12 +119,14 @@ impl Journal {
     }
 
     fn has_same_inputs(&self) -> Result<bool, Error> {
-        let earlier: Option<Vec<Known>> = record::read(&self.path(INPUTS), &self.fingerprint);
-        match (earlier, &self.inputs) {
-            (None, _) => Ok(false),
-            (Some(earlier), None) => Ok(earlier.is_empty()),
-            (Some(earlier), Some(inputs)) => inputs.adopt(&earlier),
+        let earlier: Option<Vec<Vec<Known>>> = record::read(&self.path(INPUTS), &self.fingerprint);
+        let Some(earlier) = earlier.filter(|earlier| earlier.len() == self.inputs.len()) else { return Ok(false) };
+        for (inputs, earlier) in self.inputs.iter().zip(&earlier) {
+            if !inputs.adopt(earlier)? {
+                return Ok(false);
+            }
         }
+        Ok(true)
     }
 
     /// A folder on the output's file system for nameless scratch files.
@@ -153,8 +155,8 @@ impl Journal {
     /// # Errors
     /// If a watched file has changed, or the file system fails. The earlier record then stands.
     pub fn save(&self, name: &str, record: &impl Serialize) -> Result<(), Error> {
-        self.inputs.as_deref().map(Watch::check).transpose()?;
-        let known = self.inputs.as_deref().map(Watch::known).unwrap_or_default();
+        self.inputs.iter().try_for_each(|inputs| inputs.check())?;
+        let known: Vec<Vec<Known>> = self.inputs.iter().map(|inputs| inputs.known()).collect();
         record::write(&self.path(INPUTS), &self.fingerprint, &known)?;
         record::write(&self.path(name).with_extension(EXTENSION), &self.fingerprint, record)?;
         *self.last_save.lock().expect("nothing panics under this lock") = Instant::now();

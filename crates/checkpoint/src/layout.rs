@@ -76,7 +76,8 @@ impl Layout {
 
     /// Fills shards of up to `shard_bytes` with `tensors` in order. No tensor is split.
     pub fn new(tensors: Vec<Spec>, shard_bytes: u64) -> Self {
-        let (mut groups, mut filled) = (vec![Vec::new()], 0);
+        let mut groups = vec![Vec::new()];
+        let mut filled = 0;
         for spec in tensors {
             if filled > 0 && filled + spec.bytes() > shard_bytes {
                 groups.push(Vec::new());
@@ -114,17 +115,25 @@ impl Layout {
         Shard::new(String::new(), tensors, metadata).header
     }
 
+    /// Every tensor, shard by shard.
+    pub fn tensors(&self) -> impl Iterator<Item = &Spec> {
+        self.shards.iter().flat_map(|shard| &shard.tensors)
+    }
+
     /// The size of all shards, headers included.
     pub fn file_bytes(&self) -> u64 {
         self.shards.iter().map(Shard::file_bytes).sum()
     }
 
     pub(crate) fn index(&self) -> Value {
-        let tensors = self.shards.iter().flat_map(|shard| shard.tensors.iter().map(move |spec| (spec, &shard.file)));
-        let mut metadata = json!({"total_size": tensors.clone().map(|(spec, _)| spec.bytes()).sum::<u64>()});
+        let mut metadata = json!({"total_size": self.tensors().map(Spec::bytes).sum::<u64>()});
         if let Some(parameters) = self.parameters {
             metadata["total_parameters"] = parameters.into();
         }
-        json!({"metadata": metadata, "weight_map": tensors.map(|(spec, file)| (&spec.name, file)).collect::<BTreeMap<_, _>>()})
+        let mut weight_map = BTreeMap::new();
+        for shard in &self.shards {
+            weight_map.extend(shard.tensors.iter().map(|spec| (&spec.name, &shard.file)));
+        }
+        json!({"metadata": metadata, "weight_map": weight_map})
     }
 }

@@ -36,6 +36,11 @@ fn parts(files: &Reader, module: &str) -> Result<[(String, usize); 3], Error> {
 }
 
 impl Shards {
+    /// Whether all three parts of a [packed](Spec::packed) module are [complete](Self::is_complete).
+    pub fn is_module_complete(&self, module: &str) -> bool {
+        parts(&self.files, module).is_ok_and(|parts| parts.iter().all(|(name, _)| self.is_complete(name)))
+    }
+
     /// Writes rows of a [packed](Spec::packed) module from `first_row` on, counted over all experts of a stack.
     ///
     /// # Errors

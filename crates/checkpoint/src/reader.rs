@@ -1,4 +1,5 @@
 use std::collections::{BTreeMap, HashMap};
+use std::hash::Hasher;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -7,6 +8,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 use quantloom_files::Handle;
 use safetensors::tensor::Metadata;
+use twox_hash::XxHash3_64;
 
 use crate::{At, Dtype, Error, fp8};
 
@@ -102,6 +104,19 @@ impl Reader {
     /// The system's refusal to have a tensor read or written.
     pub(crate) fn failure(&self, name: &str, verb: &str, error: &std::io::Error) -> Error {
         Error { io_kind: Some(error.kind()), ..self.error(name, format!("cannot be {verb}: {error}")) }
+    }
+
+    /// The XXH3 of a tensor's stored bytes.
+    ///
+    /// # Errors
+    /// As [`read`](Self::read).
+    pub fn checksum(&self, name: &str) -> Result<u64, Error> {
+        let mut hasher = XxHash3_64::new();
+        self.read_pieces(name, |_, piece| {
+            hasher.write(piece);
+            Ok(())
+        })?;
+        Ok(hasher.finish())
     }
 
     /// Hands a tensor's stored bytes to `take`, in pieces, each with the index of its first element.

@@ -1,8 +1,8 @@
 use std::collections::{BTreeMap, HashMap};
-use std::fs;
 use std::hash::Hasher;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::{fs, io};
 
 use bytemuck::Pod;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
@@ -12,6 +12,7 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
+use crate::files::check_space;
 use crate::{At, Dtype, Entry, Error, INDEX_FILE, Layout, Reader};
 
 /// Shards being filled, by any thread and in any order. Until they are committed no loader would look at them.
@@ -67,11 +68,28 @@ impl Shards {
 
     /// Makes the files and their index. Files that are there keep their contents, which count as unwritten.
     pub(crate) fn open(folder: &Path, layout: &Layout) -> Result<Self, Error> {
+        let index = folder.join(INDEX_FILE);
+        fs::write(&index, format!("{:#}\n", layout.index())).at(&index)?;
+        Self::new(folder, layout, Handle::create)
+    }
+
+    /// Shards that are only read back, and never committed. They are in memory if they take no more than `memory`
+    /// bytes, and otherwise in nameless files in `folder`.
+    ///
+    /// # Errors
+    /// If the files cannot be made, the disk is too small for them, or a tensor is planned twice.
+    pub fn scratch(layout: &Layout, memory: u64, folder: &Path) -> Result<Self, Error> {
+        let on_disk = (layout.file_bytes() > memory).then_some(folder);
+        on_disk.map(|folder| check_space(folder, layout.file_bytes(), folder)).transpose()?;
+        Self::new(folder, layout, |name, bytes| Handle::scratch(name, bytes, on_disk))
+    }
+
+    fn new(folder: &Path, layout: &Layout, create: impl Fn(&Path, u64) -> io::Result<Handle>) -> Result<Self, Error> {
         let mut files = Reader::default();
         let mut headers = XxHash3_64::new();
         for (number, shard) in layout.shards.iter().enumerate() {
             let path = folder.join(format!("{}.{UNFINISHED}", shard.file));
-            let file = Handle::create(&path, shard.file_bytes()).at(&path)?;
+            let file = create(&path, shard.file_bytes()).at(&path)?;
             file.write_at(&shard.header, 0).at(&path)?;
             headers.write(&shard.header);
             let mut offset = shard.header.len() as u64;
@@ -85,8 +103,6 @@ impl Shards {
             }
             files.files.push(Arc::new(file));
         }
-        let index = folder.join(INDEX_FILE);
-        fs::write(&index, format!("{:#}\n", layout.index())).at(&index)?;
         let filled = files.entries.keys().map(|name| (name.clone(), Mutex::default())).collect();
         Ok(Self { files, filled, layout_checksum: headers.finish(), damaged: 0 })
     }
@@ -97,7 +113,7 @@ impl Shards {
             return Ok(false);
         }
         let restore = |(name, &checksum): (&String, &u64)| {
-            if self.checksum(name)? != checksum {
+            if self.files.checksum(name)? != checksum {
                 return Ok(1);
             }
             let entry = &self.files.entries[name];
@@ -117,15 +133,6 @@ impl Shards {
 
     fn filled(&self, name: &str) -> MutexGuard<'_, Filled> {
         self.filled[name].lock().expect("nothing panics under this lock")
-    }
-
-    fn checksum(&self, name: &str) -> Result<u64, Error> {
-        let mut hasher = XxHash3_64::new();
-        self.files.read_pieces(name, |_, piece| {
-            hasher.write(piece);
-            Ok(())
-        })?;
-        Ok(hasher.finish())
     }
 
     /// Writes `values` into a tensor from element `start` on, as they are. `T` is `u8` or as wide as an element.
@@ -202,7 +209,7 @@ impl Shards {
             let mut filled = self.filled(name);
             let checksum = match filled.checksum {
                 Some(known) => known,
-                None => *filled.checksum.insert(self.checksum(name)?),
+                None => *filled.checksum.insert(self.files.checksum(name)?),
             };
             checksums.insert(name.clone(), checksum);
         }

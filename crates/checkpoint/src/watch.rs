@@ -1,5 +1,7 @@
 //! Finds out whether a job's inputs have changed. An input has changed when its content has.
 
+use std::fs::File;
+use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
@@ -77,16 +79,30 @@ impl Content {
         pieces.try_reduce(|| 0, |a, b| Ok(a.wrapping_add(b))).map(Self::Checksum)
     }
 
-    fn sha256(path: &Path) -> Result<Self, Error> {
-        Ok(Self::Sha256(FileDigest::of(path)?.sha256))
+    fn sha256(path: &Path, is_wanted: &dyn Fn() -> bool) -> Result<Self, Error> {
+        let file = WhileWanted { file: File::open(path).at(path)?, is_wanted };
+        Ok(Self::Sha256(FileDigest::of_stream("", file).at(path)?.sha256))
     }
 
     fn is_still_in(&self, path: &Path) -> Result<bool, Error> {
         let now = match self {
             Self::Checksum(_) => Self::checksum(path)?,
-            Self::Sha256(_) => Self::sha256(path)?,
+            Self::Sha256(_) => Self::sha256(path, &|| true)?,
         };
         Ok(now == *self)
+    }
+}
+
+/// A file that stops being readable when nobody waits for its hash any more.
+struct WhileWanted<'a> {
+    file: File,
+    is_wanted: &'a dyn Fn() -> bool,
+}
+
+impl Read for WhileWanted<'_> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        (self.is_wanted)().ok_or_else(|| io::Error::other("its hash is no longer wanted"))?;
+        self.file.read(out)
     }
 }
 
@@ -108,7 +124,7 @@ fn locked(known: &Mutex<Known>) -> MutexGuard<'_, Known> {
 }
 
 fn changed(path: &Path) -> Error {
-    Error::new(path, "it changed during the run")
+    Error::new(path, "it changed while it was in use")
 }
 
 impl Watch {
@@ -137,30 +153,41 @@ impl Watch {
     /// # Errors
     /// If one cannot be read, or is written to meanwhile.
     pub fn checksum(&self) -> Result<(), Error> {
-        self.learn(Content::checksum)
+        self.learn(|_| true, Content::checksum)
     }
 
-    /// Reads each file for its SHA-256, unless an earlier run has, and returns the digests by path.
+    /// Reads each file for its SHA-256, unless that is known, and returns the digests by path.
     ///
     /// # Errors
-    /// As [`checksum`](Self::checksum).
-    pub fn digest(&self) -> Result<Vec<(&Path, FileDigest)>, Error> {
-        self.learn(Content::sha256)?;
-        let digest = |(path, known): (&Path, Known)| match known.content {
-            Some(Content::Sha256(sha256)) => Ok(FileDigest::new(path, known.stamp.bytes, sha256)),
-            _ => FileDigest::of(path),
-        };
-        let paths = self.files.iter().map(|(path, _)| path.as_path());
-        paths.zip(self.known()).map(|file| Ok((file.0, digest(file)?))).collect()
+    /// As [`checksum`](Self::checksum), and as soon as `is_wanted` says no.
+    pub fn digest(&self, is_wanted: &(dyn Fn() -> bool + Sync)) -> Result<Vec<(&Path, FileDigest)>, Error> {
+        self.learn(|content| matches!(content, Content::Sha256(_)), |path| Content::sha256(path, is_wanted))?;
+        let mut digests = Vec::new();
+        for ((path, _), Known { stamp, content }) in self.files.iter().zip(self.known()) {
+            let Some(Content::Sha256(sha256)) = content else { unreachable!("a SHA-256 is never given up") };
+            digests.push((path.as_path(), FileDigest::new(path, stamp.bytes, sha256)));
+        }
+        Ok(digests)
     }
 
-    fn learn(&self, read: fn(&Path) -> Result<Content, Error>) -> Result<(), Error> {
+    /// Reads each file unless what is known of its content `serves`.
+    fn learn(
+        &self,
+        serves: fn(&Content) -> bool,
+        read: impl Fn(&Path) -> Result<Content, Error> + Sync,
+    ) -> Result<(), Error> {
+        self.check()?;
         self.files.par_iter().with_max_len(1).try_for_each(|(path, known)| {
             let before = locked(known).clone();
-            if before.content.is_none() {
-                let content = read(path)?;
-                Stamp::of(path)?.shows_no_write_since(before.stamp).ok_or_else(|| changed(path))?;
-                locked(known).content = Some(content);
+            if before.content.as_ref().is_some_and(serves) {
+                return Ok(());
+            }
+            let content = read(path)?;
+            Stamp::of(path)?.shows_no_write_since(before.stamp).ok_or_else(|| changed(path))?;
+            let mut known = locked(known);
+            // Another thread may have been quicker.
+            if !known.content.as_ref().is_some_and(serves) {
+                known.content = Some(content);
             }
             Ok(())
         })
@@ -195,7 +222,11 @@ impl Watch {
         let confirmed = files.map(|((path, _), earlier)| earlier.confirmed(path));
         let Some(confirmed) = confirmed.collect::<Result<Option<Vec<_>>, _>>()? else { return Ok(false) };
         for ((_, known), confirmed) in self.files.iter().zip(confirmed) {
-            *locked(known) = confirmed;
+            let mut known = locked(known);
+            known.stamp = confirmed.stamp;
+            if !matches!(known.content, Some(Content::Sha256(_))) && confirmed.content.is_some() {
+                known.content = confirmed.content;
+            }
         }
         Ok(true)
     }

@@ -176,7 +176,7 @@ fn a_watch_goes_by_content() {
         let modified = path.metadata().unwrap().modified().unwrap();
         let watch = Watch::begin(&[&path]).unwrap();
         if by_sha256 {
-            drop(watch.digest().unwrap())
+            drop(watch.digest(&|| true).unwrap())
         } else {
             watch.checksum().unwrap()
         }

@@ -2,6 +2,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, RwLock};
 
 use crate::flush::flush;
 use crate::pool::Pooled;
@@ -11,7 +12,14 @@ use crate::pool::Pooled;
 pub struct Handle {
     path: PathBuf,
     bytes: u64,
-    file: Pooled,
+    contents: Contents,
+}
+
+#[derive(Debug)]
+enum Contents {
+    Named(Pooled),
+    Nameless(Arc<File>),
+    InMemory(RwLock<Vec<u8>>),
 }
 
 impl Handle {
@@ -22,7 +30,7 @@ impl Handle {
     pub fn open(path: &Path) -> io::Result<Self> {
         let file = Pooled::new(std::path::absolute(path)?, false);
         let bytes = file.file()?.metadata()?.len();
-        Ok(Self { path: path.to_owned(), bytes, file })
+        Ok(Self { path: path.to_owned(), bytes, contents: Contents::Named(file) })
     }
 
     /// Opens a file for writing too, and gives it a size of `bytes`. If it exists, it keeps its contents.
@@ -31,7 +39,25 @@ impl Handle {
     /// If it cannot be made.
     pub fn create(path: &Path, bytes: u64) -> io::Result<Self> {
         File::options().write(true).create(true).truncate(false).open(path)?.set_len(bytes)?;
-        Ok(Self { path: path.to_owned(), bytes, file: Pooled::new(std::path::absolute(path)?, true) })
+        let file = Pooled::new(std::path::absolute(path)?, true);
+        Ok(Self { path: path.to_owned(), bytes, contents: Contents::Named(file) })
+    }
+
+    /// A file of zeros that nothing outlives: in memory, or else without a name in `folder`. `name` stands for it in
+    /// messages.
+    ///
+    /// # Errors
+    /// If it cannot be made.
+    pub fn scratch(name: &Path, bytes: u64, folder: Option<&Path>) -> io::Result<Self> {
+        let contents = match folder {
+            Some(folder) => {
+                let file = tempfile::tempfile_in(folder)?;
+                file.set_len(bytes)?;
+                Contents::Nameless(file.into())
+            }
+            None => Contents::InMemory(vec![0; bytes as usize].into()),
+        };
+        Ok(Self { path: name.to_owned(), bytes, contents })
     }
 
     /// The path as it was given.
@@ -49,7 +75,15 @@ impl Handle {
     /// # Errors
     /// If the file ends before, or the system fails.
     pub fn read_at(&self, out: &mut [u8], offset: u64) -> io::Result<()> {
-        self.file.file()?.read_exact_at(out, offset)
+        match &self.contents {
+            Contents::Named(pooled) => pooled.file()?.read_exact_at(out, offset),
+            Contents::Nameless(file) => file.read_exact_at(out, offset),
+            Contents::InMemory(memory) => {
+                let stretch = self.stretch(offset, out.len())?;
+                out.copy_from_slice(&memory.read().expect("nothing panics under this lock")[stretch]);
+                Ok(())
+            }
+        }
     }
 
     /// Writes `bytes` from `offset` on.
@@ -57,14 +91,27 @@ impl Handle {
     /// # Errors
     /// If the file was opened only for reading, or the system fails.
     pub fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
-        self.file.file()?.write_all_at(bytes, offset)
+        match &self.contents {
+            Contents::Named(pooled) => pooled.file()?.write_all_at(bytes, offset),
+            Contents::Nameless(file) => file.write_all_at(bytes, offset),
+            Contents::InMemory(memory) => {
+                let stretch = self.stretch(offset, bytes.len())?;
+                memory.write().expect("nothing panics under this lock")[stretch].copy_from_slice(bytes);
+                Ok(())
+            }
+        }
     }
 
-    /// See [`flush`].
+    fn stretch(&self, offset: u64, length: usize) -> io::Result<std::ops::Range<usize>> {
+        let fits = offset.saturating_add(length as u64) <= self.bytes;
+        fits.then(|| offset as usize..offset as usize + length).ok_or_else(|| io::ErrorKind::UnexpectedEof.into())
+    }
+
+    /// See [`flush`]. A scratch file has nothing to survive.
     ///
     /// # Errors
     /// If the file system fails.
     pub fn flush(&self) -> io::Result<()> {
-        flush(&*self.file.file()?)
+        if let Contents::Named(pooled) = &self.contents { flush(&*pooled.file()?) } else { Ok(()) }
     }
 }

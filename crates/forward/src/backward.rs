@@ -1,13 +1,13 @@
 //! The gradient of a block. It recomputes what the forward pass dropped.
 
 use ndarray::{ArrayView2, Axis, aview1};
-use quantloom_arch::{Block, Branch, Core, TensorId};
+use quantloom_arch::{Block, Branch};
+use quantloom_kernels::elementwise::dot;
+use quantloom_kernels::matrix::row;
 use rayon::prelude::*;
 
-use crate::kernels::{dot, rms_norm_backward, swiglu_backward};
-use crate::matrix::{row, rows_mut};
-use crate::routing::{gate_backward, waves};
-use crate::runner::unpack;
+use crate::gates::gate_backward;
+use crate::route::waves;
 use crate::{Batch, Carry, Error, Matrix, Route, Runner, Site};
 
 impl Runner<'_> {
@@ -25,7 +25,8 @@ impl Runner<'_> {
         if batch.past() > 0 {
             return Err(Error::Unsupported("the backward pass needs each sequence whole within one batch".into()));
         }
-        let (quiet, normed) = (self.observed_by(&()), self.norm(block.norm, states.clone())?);
+        let quiet = self.observed_by(&());
+        let normed = self.norm(block.norm, states.clone())?;
         let mut at_sum = &gradients * self.model().residual_scale;
         if let Some(weight) = block.post_norm {
             let sum = quiet.branches(block, batch, normed.view(), &mut Carry::default())?;
@@ -64,9 +65,10 @@ impl Runner<'_> {
         at_sum: ArrayView2<f32>,
     ) -> Result<(Matrix, Vec<f32>), Error> {
         let site = |tensor| Site { tensor, expert: route.expert };
-        let (inputs, at_output) = (route.gather(normed), route.gather(at_sum));
+        let inputs = route.gather(normed);
+        let at_output = route.gather(at_sum);
         let parts = self.observed_by(&()).parts(branch, route.expert, inputs.view())?;
-        let inner = self.core(&branch.core, batch, parts.clone(), &mut Carry::default())?;
+        let inner = self.in_core(batch, |pass| branch.core.forward(pass, parts.clone(), &mut Carry::default()))?;
 
         let mut at_inner = Matrix::zeros(inner.dim());
         self.project_backward(site(branch.output), 0, at_output.view(), &mut at_inner)?;
@@ -82,37 +84,13 @@ impl Runner<'_> {
             (at_output.into_owned() * weights).view(),
         );
 
-        let at_parts: Vec<Matrix> = match &branch.core {
-            Core::Attention(attention) => {
-                self.attend_backward(attention, batch, unpack(parts), &inner, at_inner)?.into()
-            }
-            Core::Delta(delta) => self.delta_net_backward(delta, batch, unpack(parts), at_inner)?.into(),
-            Core::Swiglu => {
-                let [mut gate, mut up] = unpack(parts);
-                let pairs = rows_mut(&mut up).zip(rows_mut(&mut gate)).enumerate();
-                pairs.for_each(|(token, (up, gate))| swiglu_backward(up, gate, row(&at_inner, token)));
-                vec![gate, up]
-            }
-        };
+        let at_parts = self.in_core(batch, |pass| branch.core.backward(pass, parts, &inner, at_inner))?;
         let mut at_inputs = Matrix::zeros(inputs.dim());
         for (&tensor, at_part) in branch.inputs.iter().zip(&at_parts) {
             let observe = || self.observer.gradients(site(tensor), batch, route, 0, inputs.view(), at_part.view());
-            rayon::join(observe, || self.project_backward(site(tensor), 0, at_part.view(), &mut at_inputs)).1?;
+            let project = || self.project_backward(site(tensor), 0, at_part.view(), &mut at_inputs);
+            rayon::join(observe, project).1?;
         }
         Ok((at_inputs, at_weights))
-    }
-
-    /// The gradient at a norm's input `states`, given that at its output.
-    pub(crate) fn norm_backward(
-        &self,
-        weight: TensorId,
-        states: &Matrix,
-        mut gradients: Matrix,
-    ) -> Result<Matrix, Error> {
-        let (weight, epsilon) = (self.weights.whole(weight)?, self.model().epsilon);
-        rows_mut(&mut gradients)
-            .enumerate()
-            .for_each(|(token, g)| rms_norm_backward(g, row(states, token), &weight, epsilon));
-        Ok(gradients)
     }
 }

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use ndarray::ArrayView2;
+use quantloom_kernels::elementwise::{exponentiate, largest};
+use quantloom_kernels::matrix::rows_mut;
+use quantloom_kernels::{Operand, Put};
 use rayon::prelude::*;
 
-use crate::kernels::{exponentiate, largest};
 use crate::linear::{apply, bands};
-use crate::matrix::rows_mut;
-use crate::product::{Operand, Put};
 use crate::{Batch, Error, Matrix, Route, Runner};
 
 /// The head's weights for a range of tokens.
@@ -41,10 +41,28 @@ struct Draw {
 }
 
 impl Draw {
+    fn new(seed: u64, row: usize) -> Self {
+        let random = fastrand::Rng::with_seed(seed ^ (row as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        Self { largest: f32::MIN, total: 0.0, label: 0, random }
+    }
+
+    /// Turns the logits of some `tokens` into the gradient of the label's loss at them, times `scale`.
+    fn gradient(&self, tokens: &Range<usize>, values: &mut [f32], scale: f32) {
+        exponentiate(values, self.largest + self.total.ln() as f32);
+        if tokens.contains(&self.label) {
+            values[self.label - tokens.start] -= 1.0;
+        }
+        for value in values {
+            // Far below any probability that matters, and far above the subnormals that slow a product down.
+            *value = if value.abs() < 1e-12 { 0.0 } else { *value * scale };
+        }
+    }
+
     fn add(&mut self, first: usize, logits: &mut [f32]) {
         let peak = largest(logits).max(self.largest);
         let mass = f64::from(exponentiate(logits, peak));
-        (self.total, self.largest) = (self.total * f64::from(self.largest - peak).exp() + mass, peak);
+        self.total = self.total * f64::from(self.largest - peak).exp() + mass;
+        self.largest = peak;
         // The band takes over with its share of the mass so far, and the same number then picks within it.
         let mut rest = self.random.f64() * self.total;
         if rest < mass {
@@ -112,34 +130,26 @@ impl Runner<'_> {
     pub fn head_backward(&self, batch: &Batch, states: &Matrix, seed: u64) -> Result<(Vec<u32>, Matrix), Error> {
         let model = self.model();
         let normed = self.norm(model.final_norm, states.clone())?;
-        let random = |row: usize| fastrand::Rng::with_seed(seed ^ (row as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-        let mut draws: Vec<_> =
-            batch.span().map(|row| Draw { largest: f32::MIN, total: 0.0, label: 0, random: random(row) }).collect();
+        let mut draws: Vec<Draw> = batch.span().map(|row| Draw::new(seed, row)).collect();
         for tokens in self.vocabulary_bands() {
             let mut logits = self.head_band(tokens.clone())?.logits(normed.view());
             rows_mut(&mut logits).zip(&mut draws).for_each(|(logits, draw)| draw.add(tokens.start, logits));
         }
-        let (mut at_normed, route) = (Matrix::zeros(states.dim()), Route::all(states.nrows()));
+
+        let site = model.head.into();
+        let route = Route::all(states.nrows());
+        let mut at_normed = Matrix::zeros(states.dim());
         for tokens in self.vocabulary_bands() {
-            let band = self.head_band(tokens.clone())?;
-            let mut at_logits = band.logits(normed.view());
-            rows_mut(&mut at_logits).zip(&draws).for_each(|(values, draw)| {
-                exponentiate(values, draw.largest + draw.total.ln() as f32);
-                if tokens.contains(&draw.label) {
-                    values[draw.label - tokens.start] -= 1.0;
-                }
-                // Far below any probability that matters, and far above the subnormals that slow a product down.
-                values
-                    .iter_mut()
-                    .for_each(|value| *value = if value.abs() < 1e-12 { 0.0 } else { *value * band.scale });
-            });
-            let (site, at_logits) = (model.head.into(), at_logits.view());
-            let observe = || self.observer.gradients(site, batch, &route, tokens.start, normed.view(), at_logits);
-            rayon::join(observe, || self.project_backward(site, tokens.start, at_logits, &mut at_normed)).1?;
+            let mut at_logits = self.head_band(tokens.clone())?.logits(normed.view());
+            rows_mut(&mut at_logits)
+                .zip(&draws)
+                .for_each(|(values, draw)| draw.gradient(&tokens, values, model.logit_scale));
+            let observe =
+                || self.observer.gradients(site, batch, &route, tokens.start, normed.view(), at_logits.view());
+            let project = || self.project_backward(site, tokens.start, at_logits.view(), &mut at_normed);
+            rayon::join(observe, project).1?;
         }
-        Ok((
-            draws.iter().map(|draw| draw.label as u32).collect(),
-            self.norm_backward(model.final_norm, states, at_normed)?,
-        ))
+        let labels = draws.iter().map(|draw| draw.label as u32).collect();
+        Ok((labels, self.norm_backward(model.final_norm, states, at_normed)?))
     }
 }

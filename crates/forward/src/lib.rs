@@ -1,35 +1,30 @@
 #![doc = include_str!("../README.md")]
 
-mod attention;
 mod backward;
-mod batch;
-mod delta;
+mod block;
+mod gates;
 mod head;
-mod kernels;
+mod inference;
 mod linear;
-mod matrix;
 mod memory;
-mod mtp;
 mod observer;
-mod product;
-mod recurrence;
-mod routing;
+mod route;
 mod runner;
 mod spill;
 mod tape;
+mod traversal;
 
-pub use batch::{Batch, Carry, Segment};
 pub use head::HeadBand;
 pub use linear::product;
 pub use memory::working_bytes;
 pub use ndarray;
 pub use observer::{Observer, Site};
-pub use routing::Route;
+pub use quantloom_arch::{Batch, Carry, Segment};
+pub use quantloom_kernels::{Matrix, Precision};
+pub use route::Route;
 pub use runner::Runner;
-pub use tape::{Precision, Tape, TapeIndex};
-
-/// Rows of activations, one per token.
-pub type Matrix = ndarray::Array2<f32>;
+pub use tape::{Tape, TapeIndex};
+pub use traversal::{Stop, Traversal, Visitor};
 
 /// Why a model could not be run.
 #[derive(Debug, thiserror::Error)]
@@ -37,7 +32,7 @@ pub type Matrix = ndarray::Array2<f32>;
 pub enum Error {
     /// The weights could not be read.
     #[error(transparent)]
-    Weights(#[from] quantloom_arch::Error),
+    Weights(quantloom_arch::Error),
     /// A token id is outside the vocabulary.
     #[error("token {token} is outside the vocabulary of {vocabulary}")]
     Token {
@@ -75,8 +70,11 @@ pub enum Error {
     },
 }
 
-impl Error {
-    fn lost_carry() -> Self {
-        Self::Unsupported("a sequence that was cut needs the same Carry throughout".into())
+impl From<quantloom_arch::Error> for Error {
+    fn from(error: quantloom_arch::Error) -> Self {
+        match error {
+            quantloom_arch::Error::Unrunnable(cause) => Self::Unsupported(cause),
+            other => Self::Weights(other),
+        }
     }
 }

@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use ndarray::{ArrayView2, ArrayViewMut2, Axis, aview1, s};
 use quantloom_arch::Role;
+use quantloom_kernels::matrix::zeros;
+use quantloom_kernels::{COLUMNS, Operand, Put};
 use rayon::prelude::*;
 
-use crate::matrix::zeros;
-use crate::product::{COLUMNS, Operand, Put};
 use crate::{Error, Matrix, Precision, Runner, Site};
 
 /// The most weight rows in one product.

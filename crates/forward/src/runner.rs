@@ -1,16 +1,13 @@
-use ndarray::{ArrayView1, ArrayView2, ArrayViewMut2, s};
-use quantloom_arch::{Block, Branch, Core, Model, Tensor, TensorId, Weights};
+//! A source of weights, and how it is to be run. The other files add what can be done with it, each from those
+//! before: `linear`, `gates`, `block`, and then `backward`, `head` and `inference`.
+
+use ndarray::{ArrayView1, ArrayView2};
+use quantloom_arch::{Model, TensorId, Weights};
+use quantloom_kernels::elementwise::{rms_norm, rms_norm_backward};
+use quantloom_kernels::matrix::{row, rows_mut};
 use rayon::prelude::*;
 
-use crate::kernels::{add_scaled, dot, rms_norm, swiglu};
-use crate::matrix::{copy, row, rows_mut, zeros};
-use crate::routing::waves;
-use crate::{Batch, Carry, Error, Matrix, Observer, Precision, Route, Site, Tape};
-
-/// A wide block takes a batch in parts of about this many projected values, since fresh memory costs more than decoding
-/// the weights again, down to parts of `PART_ROWS`.
-const PART_VALUES: usize = 16 << 20;
-const PART_ROWS: usize = 1024;
+use crate::{Error, Matrix, Observer, Precision};
 
 /// Runs one source of weights. Its methods go from a whole pass down to single projections.
 ///
@@ -66,30 +63,6 @@ impl<'a> Runner<'a> {
         self.weights.model()
     }
 
-    /// Runs the trunk, and leaves batch `b`'s final normed states on the tape under `(slot, b)`.
-    ///
-    /// Every batch passes through a block before the next block is read. `step` is called after each such passage.
-    ///
-    /// # Errors
-    /// If a token is outside the vocabulary, weights cannot be read, activations stop being finite, or the tape fails.
-    pub fn run(&self, batches: &[Batch], tape: &Tape, slot: usize, step: &dyn Fn()) -> Result<(), Error> {
-        let model = self.model();
-        for (index, batch) in batches.iter().enumerate() {
-            tape.put((slot, index), self.embed(&batch.tokens)?, Precision::Exact)?;
-        }
-        for block in &model.blocks {
-            let mut carry = Carry::default();
-            for (index, batch) in batches.iter().enumerate() {
-                let states = self.block(block, batch, tape.take((slot, index))?, &mut carry)?;
-                tape.put((slot, index), states, Precision::Exact)?;
-                step();
-            }
-        }
-        (0..batches.len()).try_for_each(|index| {
-            tape.put((slot, index), self.norm(model.final_norm, tape.take((slot, index))?)?, Precision::Exact)
-        })
-    }
-
     /// The first block's input for these tokens.
     ///
     /// # Errors
@@ -119,130 +92,17 @@ impl<'a> Runner<'a> {
         Ok(states)
     }
 
-    /// Takes one batch's states through one block.
-    ///
-    /// # Errors
-    /// If weights cannot be read, or the result is not finite.
-    pub fn block(&self, block: &Block, batch: &Batch, mut states: Matrix, carry: &mut Carry) -> Result<Matrix, Error> {
-        let inputs = || block.branches.iter().flat_map(|branch| &branch.inputs).map(|&input| &self.model()[input]);
-        // Experts need all the tokens that they can get.
-        let rows = match inputs().any(|tensor| tensor.experts() > 1) {
-            true => usize::MAX,
-            false => (PART_VALUES / inputs().map(Tensor::outputs).sum::<usize>()).max(PART_ROWS),
-        };
-        for part in batch.split(rows) {
-            let rows = part.first - batch.first..part.span().end - batch.first;
-            self.advance(block, &part, states.slice_mut(s![rows, ..]), carry)?;
-        }
-        Ok(states)
-    }
-
-    /// [`block`](Self::block) in one part, and in place.
-    pub(crate) fn advance(
+    /// The gradient at a norm's input `states`, given that at its output.
+    pub(crate) fn norm_backward(
         &self,
-        block: &Block,
-        batch: &Batch,
-        states: ArrayViewMut2<f32>,
-        carry: &mut Carry,
-    ) -> Result<(), Error> {
-        let normed = self.norm(block.norm, copy(states.view()))?;
-        self.add_sum(block, states, self.branches(block, batch, normed.view(), carry)?)
-    }
-
-    /// The weighted sum of a block's branches. Experts run in parallel, and are added in their own order.
-    pub(crate) fn branches(
-        &self,
-        block: &Block,
-        batch: &Batch,
-        normed: ArrayView2<f32>,
-        carry: &mut Carry,
+        weight: TensorId,
+        states: &Matrix,
+        mut gradients: Matrix,
     ) -> Result<Matrix, Error> {
-        let through = |branch: &Branch, route: &Route, carry: &mut Carry| {
-            let inner = self.inner(branch, route.expert, batch, route.gather(normed).view(), carry)?;
-            self.project(Site { tensor: branch.output, expert: route.expert }, inner.view())
-        };
-        if let [branch] = &block.branches[..]
-            && branch.gate.tensor().is_none()
-        {
-            return through(branch, &Route::all(normed.nrows()), carry);
-        }
-        let mut sum = zeros(normed.dim());
-        for branch in &block.branches {
-            let routes = self.routes(&branch.gate, normed)?;
-            let output = |route, carry: &mut Carry| through(branch, route, carry);
-            for wave in waves(&routes, normed.nrows()) {
-                let outputs = match wave {
-                    [route] => vec![output(route, carry)?],
-                    _ => wave.par_iter().map(|route| output(route, &mut Carry::default())).collect::<Result<_, _>>()?,
-                };
-                wave.iter()
-                    .zip(outputs)
-                    .for_each(|(route, output)| route.scatter(output.view(), |weight| weight, &mut sum));
-            }
-        }
-        Ok(sum)
-    }
-
-    /// What a branch's output projection reads, given the normed inputs of the tokens on one route.
-    ///
-    /// # Errors
-    /// If weights cannot be read, or the model's RoPE scaling is one that cannot be run.
-    pub fn inner(
-        &self,
-        branch: &Branch,
-        expert: usize,
-        batch: &Batch,
-        inputs: ArrayView2<f32>,
-        carry: &mut Carry,
-    ) -> Result<Matrix, Error> {
-        let inner = self.core(&branch.core, batch, self.parts(branch, expert, inputs)?, carry)?;
-        self.check_range(branch.output, inner.view())?;
-        Ok(inner)
-    }
-
-    pub(crate) fn parts(&self, branch: &Branch, expert: usize, inputs: ArrayView2<f32>) -> Result<Vec<Matrix>, Error> {
-        branch.inputs.par_iter().map(|&tensor| self.project(Site { tensor, expert }, inputs)).collect()
-    }
-
-    pub(crate) fn core(
-        &self,
-        core: &Core,
-        batch: &Batch,
-        parts: Vec<Matrix>,
-        carry: &mut Carry,
-    ) -> Result<Matrix, Error> {
-        match core {
-            Core::Attention(attention) => self.attend(attention, batch, unpack(parts), &mut carry.attention),
-            Core::Delta(delta) => self.delta_net(delta, batch, &unpack(parts), carry),
-            Core::Swiglu => {
-                let [gate, mut up] = unpack(parts);
-                rows_mut(&mut up).enumerate().for_each(|(token, up)| swiglu(up, row(&gate, token)));
-                Ok(up)
-            }
-        }
-    }
-
-    /// Ends a block: adds the sum of its branches to its input states.
-    ///
-    /// # Errors
-    /// If the norm cannot be read, or the result is not finite.
-    pub fn add_to_stream(&self, block: &Block, mut states: Matrix, sum: Matrix) -> Result<Matrix, Error> {
-        self.add_sum(block, states.view_mut(), sum).map(|()| states)
-    }
-
-    fn add_sum(&self, block: &Block, mut states: ArrayViewMut2<f32>, mut sum: Matrix) -> Result<(), Error> {
-        if let Some(weight) = block.post_norm {
-            sum = self.norm(weight, sum)?;
-        }
-        let finite = rows_mut(states.view_mut()).enumerate().all(|(token, state)| {
-            add_scaled(state, self.model().residual_scale, row(&sum, token));
-            dot(state, state).is_finite()
+        let multipliers = self.weights.whole(weight)?;
+        rows_mut(&mut gradients).enumerate().for_each(|(token, gradient)| {
+            rms_norm_backward(gradient, row(states, token), &multipliers, self.model().epsilon);
         });
-        finite.ok_or_else(|| Error::NotFinite(self.model()[block.norm].name.clone()))?;
-        self.check_range(block.branches[0].output, states.view())
+        Ok(gradients)
     }
-}
-
-pub(crate) fn unpack<const N: usize>(parts: Vec<Matrix>) -> [Matrix; N] {
-    parts.try_into().expect("a branch has the inputs that its core takes")
 }

@@ -6,8 +6,14 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-/// A stretch of the file: its size and its offset.
-pub(crate) type Room = (u64, u64);
+use serde::{Deserialize, Serialize};
+
+/// A stretch of the file. Rooms are ordered by size.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) struct Room {
+    bytes: u64,
+    pub offset: u64,
+}
 
 pub(crate) enum Place {
     /// A nameless file in this folder.
@@ -29,7 +35,7 @@ pub(crate) struct Spill {
 impl Spill {
     /// `saved` is what an earlier process left in the file.
     pub fn new(place: Place, saved: HashSet<Room>) -> Self {
-        let end = saved.iter().map(|(bytes, offset)| offset + bytes).max().unwrap_or(0);
+        let end = saved.iter().map(|room| room.offset + room.bytes).max().unwrap_or(0);
         Self { place, file: None, end, free: BTreeSet::new(), saved: [HashSet::new(), saved], retired: Vec::new() }
     }
 
@@ -45,11 +51,13 @@ impl Spill {
     }
 
     pub fn allot(&mut self, bytes: u64) -> Room {
-        let fitting = self.free.range((bytes, 0)..).next().copied();
-        fitting.and_then(|room| self.free.take(&room)).unwrap_or_else(|| {
-            self.end += bytes;
-            (bytes, self.end - bytes)
-        })
+        if let Some(&fitting) = self.free.range(Room { bytes, offset: 0 }..).next() {
+            self.free.remove(&fitting);
+            return fitting;
+        }
+        let offset = self.end;
+        self.end += bytes;
+        Room { bytes, offset }
     }
 
     pub fn release(&mut self, room: Room) {

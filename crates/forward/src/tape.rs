@@ -4,21 +4,12 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+use quantloom_kernels::elementwise::halve;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
-use crate::kernels::halve;
 use crate::spill::{Place, Room, Spill};
-use crate::{Error, Matrix};
-
-/// How exactly a [`Tape`] keeps a matrix. It is the same in memory and on disk.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Precision {
-    /// As given.
-    Exact,
-    /// In bfloat16, at half the size.
-    Half,
-}
+use crate::{Error, Matrix, Precision};
 
 type Key = (usize, usize);
 
@@ -63,9 +54,23 @@ impl Entry {
 }
 
 impl Shelf {
+    /// Drops what is under `key`, and sets memory aside for its successor if there is enough.
+    fn make_room(&mut self, key: Key, bytes: u64) -> bool {
+        if let Some(earlier) = self.entries.remove(&key) {
+            self.release(earlier.memory_bytes(), earlier.room);
+        }
+        let fits = bytes <= self.free_memory;
+        if fits {
+            self.free_memory -= bytes;
+        }
+        fits
+    }
+
     fn release(&mut self, memory: u64, room: Option<Room>) {
         self.free_memory += memory;
-        room.into_iter().for_each(|room| self.spill.release(room));
+        if let Some(room) = room {
+            self.spill.release(room);
+        }
     }
 }
 
@@ -106,12 +111,12 @@ impl Tape {
 
     fn write(&self, values: &[f32]) -> Result<Room, Error> {
         let room = self.shelf().spill.allot(size_of_val(values) as u64);
-        self.on_file(|file| file.write_all_at(bytemuck::cast_slice(values), room.1)).map(|()| room)
+        self.on_file(|file| file.write_all_at(bytemuck::cast_slice(values), room.offset)).map(|()| room)
     }
 
     fn read(&self, entry: &Entry) -> Result<Vec<f32>, Error> {
         let mut values = vec![0.0; entry.floats()];
-        let (_, offset) = entry.room.expect("the entry was spilled");
+        let offset = entry.room.expect("the entry was spilled").offset;
         self.on_file(|file| file.read_exact_at(bytemuck::cast_slice_mut(&mut values), offset))?;
         Ok(values)
     }
@@ -161,12 +166,7 @@ impl Tape {
             halve(&values, bytemuck::cast_slice_mut(&mut halves));
             values = halves;
         }
-        let (bytes, mut shelf) = (size_of_val(&values[..]) as u64, self.shelf());
-        if let Some(earlier) = shelf.entries.remove(&key) {
-            shelf.release(earlier.memory_bytes(), earlier.room);
-        }
-        let fits = shelf.free_memory.checked_sub(bytes).map(|rest| shelf.free_memory = rest).is_some();
-        drop(shelf);
+        let fits = self.shelf().make_room(key, size_of_val(&values[..]) as u64);
         if fits {
             entry.memory = Some(Arc::new(values));
         } else {

@@ -28,6 +28,21 @@ impl Hessian {
         Self { lower: Array2::zeros((columns, columns)), cross: None, weight: 0.0, weight_squares: 0.0 }
     }
 
+    /// A Hessian as [`matrix`](Self::matrix) and [`weights`](Self::weights) gave it, or `None` if it is not square.
+    pub fn from_parts(matrix: Array2<f32>, [weight, weight_squares]: [f64; 2]) -> Option<Self> {
+        matrix.is_square().then_some(Self { lower: matrix, cross: None, weight, weight_squares })
+    }
+
+    /// The sum of the inputs' weights, and of their squares.
+    pub fn weights(&self) -> [f64; 2] {
+        [self.weight, self.weight_squares]
+    }
+
+    /// The width of an input.
+    pub fn columns(&self) -> usize {
+        self.lower.nrows()
+    }
+
     /// Adds inputs, one per row, with a weight each, and their targets if there are any.
     ///
     /// # Panics
@@ -60,15 +75,20 @@ impl Hessian {
     /// # Panics
     /// If `prior` has another width.
     pub fn shrink(&mut self, prior: Option<&Self>, strength: f32) {
-        // Medians, since a few huge inputs can hold most of a trace.
-        let size = |hessian: &Self| median(hessian.lower.diag().to_vec());
-        let share = strength * (self.lower.nrows() as f64 / self.effective_inputs()).min(1e3) as f32;
-        let added =
-            if size(self) > 0.0 { share * size(self) } else { self.lower.diag().fold(1e-20, |a: f32, &b| a.max(b)) };
-        match prior.filter(|prior| size(prior) > 0.0) {
-            Some(prior) => self.lower.scaled_add(added / size(prior), &prior.lower),
+        let share = strength * (self.columns() as f64 / self.effective_inputs()).min(1e3) as f32;
+        let added = match self.typical_diagonal() {
+            size if size > 0.0 => share * size,
+            _ => self.lower.diag().fold(1e-20, |largest: f32, &value| largest.max(value)),
+        };
+        match prior.filter(|prior| prior.typical_diagonal() > 0.0) {
+            Some(prior) => self.lower.scaled_add(added / prior.typical_diagonal(), &prior.lower),
             None => self.lower.diag_mut().mapv_inplace(|value| value + added),
         }
+    }
+
+    /// The median, since a few huge inputs can hold most of a trace.
+    fn typical_diagonal(&self) -> f32 {
+        median(self.lower.diag().to_vec())
     }
 
     /// The whole symmetric matrix.
@@ -85,19 +105,15 @@ impl Hessian {
     /// The matrix `[targets, inputs]` that best predicts the targets, with `ridge` times the diagonal added.
     /// `None` if there were no targets or the solution is not finite.
     pub fn regression(&self, ridge: f32) -> Option<Array2<f32>> {
-        let (mut solution, n) = (self.cross.clone()?, self.lower.nrows());
-        let (mut damped, floor) = (self.lower.clone(), median(self.lower.diag().to_vec()));
+        let mut solution = self.cross.clone()?;
+        let n = self.columns();
+        let floor = self.typical_diagonal();
+        let mut damped = self.lower.clone();
         damped.diag_mut().mapv_inplace(|value| value + ridge * value.max(floor));
         let mut factor = MatMut::from_row_major_slice_mut(damped.as_slice_mut()?, n, n);
         let mut scratch = MemBuffer::new(cholesky_in_place_scratch::<f32>(n, Par::Seq, Default::default()));
-        cholesky_in_place(
-            factor.as_mut(),
-            Default::default(),
-            Par::Seq,
-            MemStack::new(&mut scratch),
-            Default::default(),
-        )
-        .ok()?;
+        let stack = MemStack::new(&mut scratch);
+        cholesky_in_place(factor.as_mut(), Default::default(), Par::Seq, stack, Default::default()).ok()?;
         solution.as_slice_mut()?.par_chunks_mut(2 * BAND * n).for_each(|band| {
             let count = band.len() / n;
             let mut columns = MatMut::from_column_major_slice_mut(band, n, count);
@@ -105,16 +121,6 @@ impl Hessian {
             solve_upper_triangular_in_place(factor.as_ref().transpose(), columns, Par::Seq);
         });
         solution.iter().all(|value| value.is_finite()).then_some(solution)
-    }
-}
-
-/// Shortens every row that is more than `limit` times as long as the median one. A few tokens have states a thousand
-/// times the usual, and as targets of a [regression](Hessian::regression) their errors would drown all the others.
-pub fn clip_rows(targets: &mut Array2<f32>, limit: f32) {
-    let squares = crate::row_squares(targets.view());
-    let most = limit * limit * median(squares.clone());
-    for (mut row, square) in targets.rows_mut().into_iter().zip(squares).filter(|(_, square)| *square > most) {
-        row *= (most / square).sqrt();
     }
 }
 
@@ -130,8 +136,7 @@ fn panel_width(outputs: usize) -> usize {
 impl PanelHessian {
     /// No gradients yet.
     pub fn new(outputs: usize) -> Self {
-        let width = panel_width(outputs);
-        Self((0..outputs).step_by(width).map(|start| Hessian::new(width.min(outputs - start))).collect())
+        Self(Self::widths(outputs).map(Hessian::new).collect())
     }
 
     /// About the memory that one for `outputs` takes.
@@ -144,9 +149,15 @@ impl PanelHessian {
     /// # Panics
     /// If they have another width.
     pub fn add(&mut self, gradients: ArrayView2<f32>) {
-        let (ones, pieces) =
-            (vec![1.0; gradients.nrows()], gradients.axis_chunks_iter(Axis(1), panel_width(gradients.ncols())));
+        let ones = vec![1.0; gradients.nrows()];
+        let pieces = gradients.axis_chunks_iter(Axis(1), panel_width(gradients.ncols()));
         self.0.par_iter_mut().zip(pieces).for_each(|(panel, gradients)| panel.add(gradients, &ones, None));
+    }
+
+    /// The width of each panel of one for `outputs`.
+    pub fn widths(outputs: usize) -> impl Iterator<Item = usize> {
+        let width = panel_width(outputs);
+        (0..outputs).step_by(width).map(move |start| width.min(outputs - start))
     }
 
     /// The panels in order.

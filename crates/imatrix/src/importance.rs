@@ -73,7 +73,9 @@ impl Importance {
     /// If there is no such expert, or the inputs have another width.
     pub fn add(&mut self, expert: usize, inputs: ArrayView2<f32>) {
         let mut sums = Array1::zeros(inputs.ncols());
-        inputs.rows().into_iter().for_each(|row| sums.zip_mut_with(&row, |sum, value| *sum += value * value));
+        for row in inputs.rows() {
+            sums.zip_mut_with(&row, |sum, value| *sum += value * value);
+        }
         self.sums.row_mut(expert).scaled_add(1.0, &sums);
         self.counts[expert] += inputs.nrows() as f32;
     }
@@ -93,15 +95,25 @@ impl Importance {
         &self.counts
     }
 
+    /// An expert that is well used, but not the most: that one often holds the attention sink.
+    pub fn typical_expert(&self) -> usize {
+        let mut experts: Vec<usize> = (0..self.counts.len()).collect();
+        experts.sort_by(|&a, &b| self.counts[b].total_cmp(&self.counts[a]));
+        experts.get(experts.len() / 4).copied().unwrap_or(0)
+    }
+
     /// Whether nine tenths of the inputs' energy lie in a few huge columns. In front of a down projection, that marks
     /// a block that builds or removes the first token's attention sink.
     pub fn has_massive_inputs(&self) -> bool {
-        self.sums.sum() > 10.0 * self.sums.rows().into_iter().flat_map(|row| clipped(&row.to_vec())).sum::<f32>()
+        let ordinary = self.sums.rows().into_iter().flat_map(|row| clipped(&row.to_vec()));
+        self.sums.sum() > 10.0 * ordinary.sum::<f32>()
     }
 
     /// The mean square of each input column, or `None` for an expert that saw nothing.
     pub fn mean_squares(&self, expert: usize) -> Option<Vec<f32>> {
-        let (count, sums) = (self.counts[expert], self.sums.row(expert));
-        (count > 0.0 && sums.iter().any(|&sum| sum > 0.0)).then(|| sums.iter().map(|sum| sum / count).collect())
+        let count = self.counts[expert];
+        let sums = self.sums.row(expert);
+        let saw_any = count > 0.0 && sums.iter().any(|&sum| sum > 0.0);
+        saw_any.then(|| sums.iter().map(|sum| sum / count).collect())
     }
 }

@@ -1,20 +1,26 @@
 #![doc = include_str!("../README.md")]
 
+mod drift;
 mod exchange;
 mod hessian;
 mod importance;
 mod legacy;
 mod predict;
+mod pricing;
 mod product;
 mod sensitivity;
+mod tokens;
 
+pub use drift::{Ridge, StreamError, clip_rows};
 pub use exchange::{Array, Arrays, entry_name};
-pub use hessian::{Hessian, PanelHessian, clip_rows};
+pub use hessian::{Hessian, PanelHessian};
 pub use importance::Importance;
 pub use legacy::parse_legacy;
 pub use ndarray;
 pub use predict::{sample_rows, typical_energy, weighted_squares};
-pub use sensitivity::{Sensitivity, row_squares, token_weights};
+pub use pricing::{Measure, Pricing};
+pub use sensitivity::{Sensitivity, row_squares};
+pub use tokens::{TokenNorms, routed_weights, token_weights, unscaled_token_weights};
 
 /// Why statistics could not be read or combined.
 #[derive(Debug, thiserror::Error)]

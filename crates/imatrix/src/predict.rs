@@ -24,7 +24,8 @@ pub fn typical_energy(weights: ArrayView2<f32>, columns: &[f32]) -> Vec<f64> {
 }
 
 pub(crate) fn clipped(columns: &[f32]) -> Vec<f32> {
-    let limit = Some(30.0 * median(columns.to_vec())).filter(|&limit| limit > 0.0).unwrap_or(f32::INFINITY);
+    let typical = median(columns.to_vec());
+    let limit = if typical > 0.0 { 30.0 * typical } else { f32::INFINITY };
     columns.iter().map(|column| column.min(limit)).collect()
 }
 
@@ -45,12 +46,16 @@ pub fn sample_rows(weights: &[f32], count: usize) -> Vec<(usize, f64)> {
     let stride = masses.clone().map(|(_, mass)| mass).sum::<f64>() / count as f64;
     // The marks move about within their strides, so that they do not fall in step with heads or experts.
     let mark = |number: usize| (number as f64 + (0.5 + number as f64 * 0.618_033_988_749_895).fract()) * stride;
-    let (mut sample, mut passed, mut marks) = (Vec::new(), 0.0, 0);
+    let mut sample = Vec::new();
+    let mut passed = 0.0;
+    let mut marks = 0;
     for (index, mass) in masses {
         passed += mass;
         let hits = (marks..count).take_while(|&number| mark(number) < passed).count();
         marks += hits;
-        sample.extend((hits > 0).then_some((index, hits as f64 * stride)));
+        if hits > 0 {
+            sample.push((index, hits as f64 * stride));
+        }
     }
     sample
 }

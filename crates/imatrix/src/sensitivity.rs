@@ -52,7 +52,8 @@ impl Sensitivity {
         gradients: ArrayView2<f32>,
         total: usize,
     ) -> Vec<f32> {
-        let (norms, share) = (row_squares(gradients), 0.5 / total as f32);
+        let norms = row_squares(gradients);
+        let share = 0.5 / total as f32;
         let rows = column_squares(gradients, &row_squares(inputs));
         self.rows.slice_mut(s![expert, first_row..first_row + rows.len()]).scaled_add(share, &rows);
         self.columns.row_mut(expert).scaled_add(share, &column_squares(inputs, &norms));
@@ -65,7 +66,9 @@ impl Sensitivity {
     /// If the sizes do not fit.
     pub fn add_lookups(&mut self, rows: &[u32], gradients: ArrayView2<f32>, total: usize) {
         let share = 0.5 / total as f32;
-        rows.iter().zip(row_squares(gradients)).for_each(|(&row, norm)| self.rows[[0, row as usize]] += share * norm);
+        for (&row, norm) in rows.iter().zip(row_squares(gradients)) {
+            self.rows[[0, row as usize]] += share * norm;
+        }
         self.columns.row_mut(0).scaled_add(share, &column_squares(gradients, &vec![1.0; rows.len()]));
     }
 
@@ -81,7 +84,8 @@ impl Sensitivity {
 
     /// Each column's share of an expert's cost, or `None` if it saw no token.
     pub fn columns(&self, expert: usize) -> Option<Vec<f32>> {
-        let (row, total) = (self.columns.row(expert), self.columns.row(expert).sum());
+        let row = self.columns.row(expert);
+        let total = row.sum();
         (total > 0.0).then(|| row.iter().map(|value| value / total).collect())
     }
 
@@ -123,13 +127,4 @@ impl Sensitivity {
         let arrays = [self.rows, self.columns, ndarray::arr2(&[self.compensated])];
         SUFFIXES.map(|suffix| format!("{name}{suffix}")).into_iter().zip(arrays)
     }
-}
-
-/// How much each token should count in a [`Hessian`](crate::Hessian): its squared gradient norm to this `power`,
-/// scaled to a mean of 1. One sampled label per position makes the norms noisy, and a power below 1 tames that.
-pub fn token_weights(squared_norms: &[f32], power: f32) -> Vec<f32> {
-    let weights: Vec<f32> = squared_norms.iter().map(|norm| norm.powf(power)).collect();
-    let mean = weights.iter().map(|&weight| f64::from(weight)).sum::<f64>() / weights.len() as f64;
-    let usable = mean > 0.0 && mean.is_finite();
-    weights.iter().map(|&weight| if usable { (f64::from(weight) / mean) as f32 } else { 1.0 }).collect()
 }

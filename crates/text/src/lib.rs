@@ -17,4 +17,4 @@ pub use quality::Weakness;
 pub use read::{Consumed, Coverage, Excerpt, Reader};
 pub use selection::{Request, Selection};
 pub use tokenizer::Tokenizer;
-pub use windows::{WINDOW, cut};
+pub use windows::{WINDOW, cut, lone_tokens};

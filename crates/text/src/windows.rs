@@ -45,3 +45,11 @@ pub(crate) fn take_evenly<T>(items: &mut Vec<T>, count: usize) -> Vec<T> {
     };
     items.extract_if(.., is_taken).collect()
 }
+
+/// Up to `count` windows of one token each, from all over a vocabulary of this size. A vocabulary starts with its
+/// commonest tokens, so these are all the early ones and ever fewer of the later.
+pub fn lone_tokens(count: usize, vocabulary: usize) -> Vec<Vec<u32>> {
+    let count = count.min(vocabulary);
+    let spread = |index: usize| (vocabulary as f64 * (index as f64 / count as f64).powi(3)) as usize;
+    (0..count).map(|index| vec![index.max(spread(index)) as u32]).collect()
+}

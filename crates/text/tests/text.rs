@@ -8,7 +8,7 @@ use serde_json::json;
 
 const TOKENIZER: &str = include_str!("../../../fixtures/qwen35/hf/tokenizer.json");
 const PROSE: &str = include_str!("../../../fixtures/prose.txt");
-const GENERAL: &str = include_str!("../../../examples/pipeline/texts/calibration.txt");
+const GENERAL: &str = include_str!("../../../examples/pipeline/calibrate/texts/calibration.txt");
 
 fn tokenizer(template: &str) -> Tokenizer {
     Tokenizer::new(TOKENIZER, &json!({"chat_template": template})).unwrap()

@@ -179,7 +179,7 @@ fn assert_harmless(bytes: &[u8]) {
 fn a_case_id_cannot_forge_a_verdict() {
     let scratch = Scratch::new();
     scratch.run(&format!("convert {DENSE} -o out {STOCK}"));
-    let mut suite: Value = serde_json::from_str(include_str!("../texts/suite.json")).unwrap();
+    let mut suite: Value = serde_json::from_str(include_str!("../score/suite.json")).unwrap();
     let cases = suite["cases"].as_array_mut().unwrap();
     cases.truncate(1);
     cases[0]["id"] = HOSTILE.into();

@@ -29,7 +29,13 @@ fn peak_bytes(scratch: &Scratch, line: &str) -> u64 {
 #[test]
 fn a_job_stays_within_the_memory_that_it_asks_for() {
     let scratch = Scratch::new();
+    let mut random = fastrand::Rng::with_seed(1);
+    let prose = fs::read_to_string(fixture(PROSE)).unwrap();
+    let words: Vec<_> = prose.split_whitespace().collect();
+    let long_text: Vec<_> = (0..400_000).map(|_| words[random.usize(..words.len())]).collect();
+    scratch.write("long.txt", long_text.join(" "));
     for job in [
+        "convert @qwen3/hf -o e --bpw 4 --tokens 1024 --calibration long.txt".into(),
         format!("convert {MOE} -o a --bits 4 --method fit"),
         format!("convert {MOE} -o b --bpw 4 --tokens 64"),
         "convert @qwen35/hf -o c --bpw 4 --tokens 4096".into(),

@@ -42,6 +42,7 @@ fn every_packed_module_has_the_format_that_its_loader_path_states() {
 fn a_tied_model_that_stores_its_head_gets_none() {
     let (scratch, mut model) = (Scratch::new(), Folder::llama(&json!({})));
     model.edit("config")["tie_word_embeddings"] = json!(true);
+    model.tensors.insert("lm_head.weight".into(), model.tensors["model.embed_tokens.weight"].clone());
     model.save(&scratch.path("m"));
     let build = scratch.build("out", "m --bpw 5 --method fit");
     assert!(

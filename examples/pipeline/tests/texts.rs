@@ -107,7 +107,7 @@ fn every_window_starts_with_one_bos() {
 fn a_poor_text_still_beats_stock_rounding_and_reports_an_honest_kl() {
     let scratch = Scratch::new();
     let mut rng = fastrand::Rng::with_seed(1);
-    let page: String = include_str!("../texts/calibration.txt").chars().take(300).collect();
+    let page: String = include_str!("../calibrate/texts/calibration.txt").chars().take(300).collect();
     scratch.write("word", "river ".repeat(3000));
     scratch.write("page", page.repeat(40));
     scratch.write("digits", String::from_iter((0..9000).map(|_| rng.digit(10))));

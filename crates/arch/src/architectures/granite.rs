@@ -2,7 +2,8 @@ use serde_json::Value;
 
 use super::llama;
 use crate::architecture::Architecture;
-use crate::builder::{Builder, ExpertNames};
+use crate::builder::Builder;
+use crate::cores::swiglu::ExpertNames;
 use crate::fields::Fields;
 use crate::settings::{Settings, head_dim};
 use crate::{Attention, Error, Scoring};
@@ -69,7 +70,7 @@ fn settle(settings: &mut Settings) -> Result<(), Error> {
     settings.ignore_layer_types()?;
     let config = settings.fields();
     let fills_the_stream = head_dim(config)? == config.size("hidden_size")? / config.size("num_attention_heads")?;
-    config.require(fills_the_stream, "head_dim", "must be hidden_size over the heads, since MLX ignores it")
+    config.support_only_if(fills_the_stream, "head_dim", "must be hidden_size over the heads, since MLX ignores it")
 }
 
 fn describe(builder: &mut Builder) -> Result<(), Error> {

@@ -1,7 +1,8 @@
 use serde_json::Value;
 
 use crate::architecture::Architecture;
-use crate::builder::{Builder, ExpertNames, Prefix};
+use crate::builder::{Builder, Prefix};
+use crate::cores::swiglu::ExpertNames;
 use crate::fields::Fields;
 use crate::settings::Settings;
 use crate::{Attention, Block, Error, Role, Scoring};
@@ -55,7 +56,7 @@ fn layer_type(sliding: bool) -> &'static str {
 
 fn from_gguf(metadata: Fields, config: &mut Value) -> Result<(), Error> {
     let is_sigmoid = metadata.size_or("expert_gating_func", SIGMOID)? == SIGMOID;
-    metadata.require(is_sigmoid, "expert_gating_func", "must be 2, a sigmoid: the model file has no other")?;
+    metadata.support_only_if(is_sigmoid, "expert_gating_func", "must be 2, a sigmoid: the model file has no other")?;
     config["norm_topk_prob"] = metadata.flag_or("expert_weights_norm", false)?.into();
     let pattern = metadata.list("attention.sliding_window_pattern")?;
     config["layer_types"] = pattern.iter().map(|sliding| layer_type(sliding != false && sliding != 0)).collect();

@@ -22,7 +22,7 @@ pub(super) const LLAMA: Architecture = Architecture {
 
 fn from_gguf(metadata: Fields, _: &mut Value) -> Result<(), Error> {
     let is_dense = metadata.count("expert_count")? == 0;
-    metadata.require(is_dense, "expert_count", "makes this a Mixtral, which is not supported")
+    metadata.support_only_if(is_dense, "expert_count", "makes this a Mixtral, which is not supported")
 }
 
 /// mlx-lm's llama has windows and a second layout of RoPE, which transformers' lacks.
@@ -34,7 +34,7 @@ fn settle(settings: &mut Settings) -> Result<(), Error> {
     settings.default("tie_word_embeddings", true);
     let config = settings.fields();
     let is_interleaved = config.flag_or("rope_traditional", false)?;
-    config.require(!is_interleaved, "rope_traditional", "asks for interleaved RoPE, which is not supported")
+    config.support_only_if(!is_interleaved, "rope_traditional", "asks for interleaved RoPE, which is not supported")
 }
 
 fn describe(builder: &mut Builder) -> Result<(), Error> {

@@ -1,7 +1,8 @@
 use serde_json::{Value, json};
 
 use crate::architecture::Architecture;
-use crate::builder::{Builder, ExpertNames, Prefix};
+use crate::builder::{Builder, Prefix};
+use crate::cores::swiglu::ExpertNames;
 use crate::fields::Fields;
 use crate::settings::{Settings, head_dim};
 use crate::{Block, Branch, Error, Scoring};
@@ -85,10 +86,10 @@ fn settle(settings: &mut Settings, can_slide: bool) -> Result<(), Error> {
     }
     let config = settings.fields();
     let is_biased = config.flag_or("attention_bias", false)?;
-    config.require(!is_biased, "attention_bias", "must be false, since MLX ignores it")?;
+    config.support_only_if(!is_biased, "attention_bias", "must be false, since MLX ignores it")?;
     let has_window = settings.text.get("sliding_window") != Some(&Value::Null);
     let slides = config.flag_or("use_sliding_window", false)? && has_window && can_slide;
-    config.require(!slides, "use_sliding_window", "must be false, since MLX ignores it")
+    config.support_only_if(!slides, "use_sliding_window", "must be false, since MLX ignores it")
 }
 
 fn describe(
@@ -108,7 +109,11 @@ fn describe(
 fn experts_or_mlp(b: &mut Builder, layer: usize) -> Result<Branch, Error> {
     let config = b.config;
     let is_normalized = config.flag_or("norm_topk_prob", false)?;
-    config.require(is_normalized, "norm_topk_prob", "must be true: other weights for experts are not supported")?;
+    config.support_only_if(
+        is_normalized,
+        "norm_topk_prob",
+        "must be true: other weights for experts are not supported",
+    )?;
     let is_dense = config.list("mlp_only_layers")?.contains(&json!(layer));
     if is_dense || !(layer + 1).is_multiple_of(config.size("decoder_sparse_step")?) {
         return b.mlp();

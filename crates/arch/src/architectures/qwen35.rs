@@ -1,11 +1,12 @@
 use serde_json::{Value, json};
 
 use crate::architecture::Architecture;
-use crate::builder::{Builder, ExpertNames, Prefix};
+use crate::builder::{Builder, Prefix};
+use crate::cores::swiglu::ExpertNames;
 use crate::fields::Fields;
 use crate::settings::Settings;
-use crate::tensor::{Form, Order};
-use crate::{Attention, Block, Branch, Core, Delta, Error, Gate, MtpHead, Role, Scoring};
+use crate::tensor::Form;
+use crate::{Attention, Block, Branch, Error, Gate, MtpHead, Role, Scoring};
 
 pub(super) const DENSE: Architecture = Architecture {
     model_type: "qwen3_5",
@@ -80,9 +81,17 @@ fn from_gguf(metadata: Fields, config: &mut Value) -> Result<(), Error> {
     config["full_attention_interval"] = metadata.size_or("full_attention_interval", 4)?.into();
     config["mtp_num_hidden_layers"] = metadata.count("nextn_predict_layers")?.into();
     let is_dealt = metadata.flag_or("ssm.v_head_reordered", true)?;
-    metadata.require(is_dealt, "ssm.v_head_reordered", "must be true: llama.cpp and Ollama disagree on such a file")?;
+    metadata.support_only_if(
+        is_dealt,
+        "ssm.v_head_reordered",
+        "must be true: llama.cpp and Ollama disagree on such a file",
+    )?;
     let is_normalized = metadata.flag_or("norm_top_k_prob", true)?;
-    metadata.require(is_normalized, "norm_top_k_prob", "must be true: llama.cpp and Ollama disagree on such a file")?;
+    metadata.support_only_if(
+        is_normalized,
+        "norm_top_k_prob",
+        "must be true: llama.cpp and Ollama disagree on such a file",
+    )?;
     rope_from_gguf(metadata, config)?;
 
     let layers = Fields::new(config).size("num_hidden_layers")?;
@@ -108,7 +117,7 @@ fn rope_from_gguf(metadata: Fields, config: &mut Value) -> Result<(), Error> {
     let sections = metadata.list_or_empty("rope.dimension_sections")?;
     // Text has the same position in the first three sections, and none in the fourth.
     let is_all_text = sections.iter().skip(3).all(|pairs| pairs == 0);
-    metadata.require(is_all_text, "rope.dimension_sections", "has a fourth section, which MLX lacks")?;
+    metadata.support_only_if(is_all_text, "rope.dimension_sections", "has a fourth section, which MLX lacks")?;
     if !sections.is_empty() {
         rope["mrope_section"] = sections.iter().take(3).cloned().collect();
     }
@@ -150,7 +159,7 @@ fn settle(settings: &mut Settings, default_kv_heads: usize) -> Result<(), Error>
     }
     let config = settings.fields();
     let attends = config.size_or(INTERVAL, 4)? <= config.size("num_hidden_layers")?;
-    config.require(attends, INTERVAL, "leaves no layer of full attention, and MLX needs one")
+    config.support_only_if(attends, INTERVAL, "leaves no layer of full attention, and MLX needs one")
 }
 
 /// transformers goes by `layer_types`, and mlx-lm by the interval alone.
@@ -168,7 +177,7 @@ fn interval_from_layer_types(settings: &mut Settings) -> Result<(), Error> {
     config.require(full.len() == config.size("num_hidden_layers")?, "layer_types", "must list every layer")?;
     let interval = full.iter().position(|&full| full).unwrap_or(full.len()) + 1;
     let is_regular = full.iter().zip(1usize..).all(|(&full, layer)| full == layer.is_multiple_of(interval));
-    config.require(
+    config.support_only_if(
         is_regular,
         "layer_types",
         "has no regular interval of full attention, which is all that MLX reads",
@@ -187,7 +196,7 @@ fn describe(builder: &mut Builder, feed_forward: fn(&mut Builder) -> Result<Vec<
         let norm = b.norm("attn_norm", "input_layernorm");
         let mixer = match full.then(|| b.with_qk_norms(&settings)) {
             Some(attention) => b.attention(attention, false)?,
-            None => delta_net(b)?,
+            None => b.delta_net()?,
         };
         let mixer = Block { norm, branches: vec![mixer], post_norm: None };
         let norm = b.norm("post_attention_norm", "post_attention_layernorm");
@@ -197,7 +206,7 @@ fn describe(builder: &mut Builder, feed_forward: fn(&mut Builder) -> Result<Vec<
     builder.trunk(BODY, HEAD, |b, index| layer(b, (index + 1).is_multiple_of(interval)))?;
 
     let heads = config.count("mtp_num_hidden_layers")?;
-    config.require(heads <= 1, "mtp_num_hidden_layers", "is more than the one MTP layer that is supported")?;
+    config.support_only_if(heads <= 1, "mtp_num_hidden_layers", "is more than the one MTP layer that is supported")?;
     if heads == 0 {
         return Ok(());
     }
@@ -218,51 +227,4 @@ fn experts(b: &mut Builder) -> Result<Vec<Branch>, Error> {
     let routed = b.experts(&ExpertNames::MLP, ["num_experts", "moe_intermediate_size"], Scoring::Softmax, None)?;
     let gate = b.matrix("ffn_gate_inp_shexp", "mlp.shared_expert_gate", Role::Router, 1, b.model.hidden).id;
     Ok(vec![routed, Branch { gate: Gate::Sigmoid(gate), ..b.shared_expert("mlp.shared_expert")? }])
-}
-
-fn delta_net(b: &mut Builder) -> Result<Branch, Error> {
-    let config = b.config;
-    let hidden = b.model.hidden;
-    let key_heads = config.size("linear_num_key_heads")?;
-    let value_heads = config.size("linear_num_value_heads")?;
-    let key_dim = config.size("linear_key_head_dim")?;
-    let value_dim = config.size("linear_value_head_dim")?;
-    config.require(value_heads.is_multiple_of(key_heads), "linear_num_key_heads", "must divide the value heads")?;
-    let keys = 2 * key_heads * key_dim;
-    let values = value_heads * value_dim;
-    let dealt = |first, width| Order::ValueHeads { first, width, key_heads, per_key: value_heads / key_heads };
-
-    let inputs = [
-        ("attn_qkv", "qkv", Role::SsmQkv, keys + values, dealt(keys, value_dim)),
-        ("attn_gate", "z", Role::SsmGate, values, dealt(0, value_dim)),
-        ("ssm_alpha", "a", Role::SsmRate, value_heads, dealt(0, 1)),
-        ("ssm_beta", "b", Role::SsmRate, value_heads, dealt(0, 1)),
-    ]
-    .map(|(gguf, x, role, rows, order)| {
-        let matrix = b.matrix(gguf, &format!("linear_attn.in_proj_{x}"), role, rows, hidden);
-        matrix.gguf_rows = order;
-        matrix.id
-    });
-    b.may_join("attn_qkv_gate", &inputs[..2]);
-    b.may_join("ssm_beta_alpha", &[inputs[3], inputs[2]]);
-
-    let taps = config.size("linear_conv_kernel_dim")?;
-    let tensor = b.weight("ssm_conv1d", "linear_attn.conv1d", Role::Small, &[keys + values, taps, 1]);
-    tensor.form = Form::Convolution;
-    tensor.gguf_rows = dealt(keys, value_dim);
-    let convolution = tensor.id;
-    let tensor = b.tensor("ssm_a", "linear_attn.A_log", Role::Small, &[value_heads]);
-    tensor.form = Form::LogDecay;
-    tensor.gguf_columns = dealt(0, 1);
-    tensor.keep_f32 = true;
-    let a_log = tensor.id;
-    let tensor = b.tensor("ssm_dt.bias", "linear_attn.dt_bias", Role::Small, &[value_heads]);
-    tensor.gguf_columns = dealt(0, 1);
-    let dt_bias = tensor.id;
-    let norm = b.weight("ssm_norm", "linear_attn.norm", Role::Small, &[value_dim]).id;
-    let output = b.matrix("ssm_out", "linear_attn.out_proj", Role::SsmOut, hidden, values);
-    output.gguf_columns = dealt(0, value_dim);
-
-    let delta = Delta { key_heads, value_heads, key_dim, value_dim, convolution, a_log, dt_bias, norm };
-    Ok(Branch { inputs: inputs.into(), core: Core::Delta(delta), output: output.id, gate: Gate::Open })
 }

@@ -101,12 +101,24 @@ pub fn ignored_gguf_keys(metadata: &Value) -> Vec<String> {
 
 fn refuse_what_mlx_lacks(metadata: Fields, keys: Fields) -> Result<(), Error> {
     let is_adapter = metadata.get("general.type").is_some_and(|kind| kind == "adapter");
-    metadata.require(!is_adapter, "general.type", "makes this a LoRA adapter; merge it into its base model first")?;
+    metadata.support_only_if(
+        !is_adapter,
+        "general.type",
+        "makes this a LoRA adapter; merge it into its base model first",
+    )?;
     let rotation = "prism.hadamard.version";
-    metadata.require(metadata.get(rotation).is_none(), rotation, "asks for rotated activations, which MLX lacks")?;
-    keys.require(keys.flag_or("attention.causal", true)?, "attention.causal", "must be true: MLX attends causally")?;
+    metadata.support_only_if(
+        metadata.get(rotation).is_none(),
+        rotation,
+        "asks for rotated activations, which MLX lacks",
+    )?;
+    keys.support_only_if(
+        keys.flag_or("attention.causal", true)?,
+        "attention.causal",
+        "must be true: MLX attends causally",
+    )?;
     let groups = "expert_group_count";
-    keys.require(keys.count(groups)? <= 1, groups, "asks for experts chosen by group, which MLX's model lacks")
+    keys.support_only_if(keys.count(groups)? <= 1, groups, "asks for experts chosen by group, which MLX's model lacks")
 }
 
 /// llama.cpp applies whichever biases it finds, and MLX has one switch for each kind.
@@ -126,6 +138,10 @@ fn require_whole_heads(architecture: &Architecture, keys: Fields, head_dim: usiz
         widths.extend(["rope.dimension_count", "rope.dimension_count_swa"]);
     }
     widths.into_iter().try_for_each(|key| {
-        keys.require(keys.size_or(key, head_dim)? == head_dim, key, "must equal the width of a key head, as in MLX")
+        keys.support_only_if(
+            keys.size_or(key, head_dim)? == head_dim,
+            key,
+            "must equal the width of a key head, as in MLX",
+        )
     })
 }

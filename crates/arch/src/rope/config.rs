@@ -34,13 +34,17 @@ pub(crate) fn settle(settings: &mut Settings, model_type: &str, nested: bool) ->
     let fields = Fields::new(&rope);
     let kind = fields.text("rope_type")?;
     if kind == "proportional" {
-        fields.require(!nested, "rope_type", "is \"proportional\", which MLX gets wrong in this architecture")?;
+        fields.support_only_if(
+            !nested,
+            "rope_type",
+            "is \"proportional\", which MLX gets wrong in this architecture",
+        )?;
     } else if !nested {
         let is_whole = fields.real_or(SHARE, 1.0)? == 1.0 && settings.fields().real_or(SHARE, 1.0)? == 1.0;
-        fields.require(is_whole, SHARE, "must be 1, since MLX ignores it and rotates the whole head")?;
+        fields.support_only_if(is_whole, SHARE, "must be 1, since MLX ignores it and rotates the whole head")?;
     }
     let is_applied = kind == "default" || model_type != "qwen3_moe";
-    fields.require(is_applied, "rope_scaling", "must be absent, since MLX ignores it in this architecture")?;
+    fields.support_only_if(is_applied, "rope_scaling", "must be absent, since MLX ignores it in this architecture")?;
     settings.set("rope_parameters", rope);
     Ok(())
 }
@@ -126,7 +130,11 @@ fn translate_yarn(rope: &mut Value, config: Fields) -> Result<(), Error> {
         }
     }
     let fields = Fields::new(rope);
-    fields.require(fields.flag_or("truncate", true)?, "truncate", "must be true in YaRN, since MLX ignores it")?;
+    fields.support_only_if(
+        fields.flag_or("truncate", true)?,
+        "truncate",
+        "must be true in YaRN, since MLX ignores it",
+    )?;
     let factor = fields.real("factor")?;
     let has_both = fields.number_or("mscale", 0.0)? != 0.0 && fields.number_or("mscale_all_dim", 0.0)? != 0.0;
     let in_mlx = yarn_amplitude(fields)?;
@@ -134,7 +142,7 @@ fn translate_yarn(rope: &mut Value, config: Fields) -> Result<(), Error> {
     if (amplitude - in_mlx).abs() < 1e-9 {
         return Ok(());
     }
-    fields.require(
+    fields.support_only_if(
         factor > 1.0,
         "attention_factor",
         "must be 1 unless YaRN's factor is above 1, since MLX ignores it",

@@ -37,7 +37,7 @@ fn stated_scaling(keys: Fields) -> Result<Option<Value>, Error> {
     let factor = keys.nonzero_or(factor_key, 1.0)?;
     let gain = keys.real_or(GAIN, 1.0)?;
     let is_stretched = kind == "yarn" && factor > 1.0;
-    keys.require(gain == 1.0 || is_stretched, GAIN, "must be 1 without YaRN, since MLX has no field for it")?;
+    keys.support_only_if(gain == 1.0 || is_stretched, GAIN, "must be 1 without YaRN, since MLX has no field for it")?;
     match kind {
         "none" => Ok(None),
         "linear" => Ok((factor != 1.0).then(|| json!({"rope_type": "linear", "factor": factor}))),
@@ -59,7 +59,7 @@ fn stated_scaling(keys: Fields) -> Result<Option<Value>, Error> {
             }
             Ok(Some(scaling))
         }
-        _ => Err(keys.error(KIND, format!("is {kind:?}, which MLX does not compute as llama.cpp does"))),
+        _ => Err(keys.unsupported(KIND, format!("is {kind:?}, which MLX does not compute as llama.cpp does"))),
     }
 }
 

@@ -81,15 +81,16 @@ fn rule(keys: Fields) -> Result<&'static Rule, Error> {
     let model = keys.text("model")?;
     if model != "gpt2" {
         let kind = if model == "llama" { " (SentencePiece)" } else { "" };
-        return Err(keys.error("model", format!("is {model:?}{kind}; only \"gpt2\" can be rebuilt, {WAY_OUT}")));
+        return Err(keys.unsupported("model", format!("is {model:?}{kind}; only \"gpt2\" can be rebuilt, {WAY_OUT}")));
     }
     const PREPEND: &str = "metaspace.prepend_scheme";
     let plain = keys.get(PREPEND).is_none_or(|scheme| scheme == "never");
-    keys.require(plain, PREPEND, &format!("is for SentencePiece, which cannot be rebuilt, {WAY_OUT}"))?;
+    keys.support_only_if(plain, PREPEND, &format!("is for SentencePiece, which cannot be rebuilt, {WAY_OUT}"))?;
 
     let stated = keys.get("pre").is_some_and(|name| name != "");
     let name = if stated { keys.text("pre")? } else { "default" };
-    let unknown = || keys.error("pre", format!("names the splitting rule {name:?}, which is not known, {WAY_OUT}"));
+    let unknown =
+        || keys.unsupported("pre", format!("names the splitting rule {name:?}, which is not known, {WAY_OUT}"));
     Rule::named(name).ok_or_else(unknown)
 }
 

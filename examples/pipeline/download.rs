@@ -1,1 +1,0 @@
-//! Downloads are in `quantloom-hub`.
