@@ -16,7 +16,9 @@ use serde_json::{Value, json};
 
 use crate::args::{self, Command};
 use crate::table::{size, table};
-use crate::{AnyError, plan_text, score_text};
+use crate::{plan_text, score_text};
+
+pub type AnyError = Box<dyn std::error::Error>;
 
 pub struct Outcome {
     pub lines: Vec<String>,

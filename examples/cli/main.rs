@@ -17,10 +17,8 @@ use quantloom::Runtime;
 use quantloom::printable;
 use serde_json::{Value, json};
 
-use crate::commands::Outcome;
+use crate::commands::{AnyError, Outcome};
 use crate::console::{Console, report_error};
-
-type AnyError = Box<dyn std::error::Error>;
 
 const WRONG_CALL: u8 = 2;
 

@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use fearless_simd::{Level, dispatch};
 use ndarray::{Array2, ArrayView2, Axis, s};
+use quantloom_kernels::serial::{add_product, product};
 use rayon::prelude::*;
 
 use crate::feedback::{Feedback, importance_order};
-use crate::product::{add_product, product};
 use crate::search::{BAND, Band};
 use crate::{Dtype, Effort, Error, Format, Packed};
 

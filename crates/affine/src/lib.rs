@@ -8,7 +8,6 @@ mod grid;
 mod lanes;
 mod packed;
 mod probe;
-mod product;
 mod rounding;
 mod search;
 

@@ -2,11 +2,11 @@
 
 use fearless_simd::prelude::*;
 use ndarray::{Array2, ArrayView2, s};
+use quantloom_kernels::serial::{add_product, product};
 
 use crate::feedback::Feedback;
 use crate::grid::{Best, Grid, Groups, LineFit, nearest_code};
 use crate::lanes::{Floats, LANES, MAX_GROUP, pack, splat};
-use crate::product::{add_product, product};
 use crate::rounding::normalized;
 use crate::{Dtype, Effort, Format, Packed};
 

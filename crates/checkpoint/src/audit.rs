@@ -5,11 +5,9 @@ use std::path::Path;
 
 use serde::Deserialize;
 
+pub use crate::files::MANIFEST_FILE;
 use crate::files::{is_litter, is_weight_file, names_in, paths_in, read_json, stays_inside};
 use crate::{Error, FileDigest, INDEX_FILE, Reader};
-
-/// The name of a folder's manifest: a JSON object whose `files` are the [`FileDigest`]s of all the other files.
-pub const MANIFEST_FILE: &str = "quantloom.json";
 
 /// The files that a folder's manifest lists.
 ///

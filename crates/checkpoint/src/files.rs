@@ -9,6 +9,8 @@ use serde::de::DeserializeOwned;
 
 use crate::{At, Error};
 
+/// The name of a folder's manifest: a JSON object whose `files` are the [`FileDigest`](crate::FileDigest)s of the others.
+pub const MANIFEST_FILE: &str = "quantloom.json";
 const MAX_TEXT_BYTES: u64 = 256 << 20;
 
 /// A file's bytes.
@@ -119,7 +121,7 @@ pub const SIDE_FILES: [&str; 13] = [
 /// Whether a file of this name is part of the model in its folder.
 pub fn is_model_file(name: &str) -> bool {
     let is_template = name.starts_with("additional_chat_templates/") && name.ends_with(".jinja");
-    SIDE_FILES.contains(&name) || is_template || name == crate::audit::MANIFEST_FILE || is_weight_file(name)
+    SIDE_FILES.contains(&name) || is_template || name == MANIFEST_FILE || is_weight_file(name)
 }
 
 /// mlx-lm loads every file that matches this, whatever the index says.

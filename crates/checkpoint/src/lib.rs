@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 pub mod audit;
+mod block_scales;
 mod digest;
 pub mod files;
 mod folder;
@@ -18,8 +19,8 @@ mod watch;
 use std::any::Any;
 use std::path::{Path, PathBuf};
 
+pub use block_scales::BlockScales;
 pub use digest::{FileDigest, sha256};
-pub use fp8::BlockScales;
 pub use journal::{Journal, Resumption};
 pub use layout::{INDEX_FILE, Layout, Spec};
 pub use reader::{Entry, Reader};

@@ -3,11 +3,11 @@ use faer::linalg::cholesky::llt::factor::{cholesky_in_place, cholesky_in_place_s
 use faer::linalg::triangular_solve::{solve_lower_triangular_in_place, solve_upper_triangular_in_place};
 use faer::{MatMut, Par};
 use ndarray::{Array2, ArrayView2, Axis, aview1, s};
+use quantloom_kernels::serial::add_product;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::predict::median;
-use crate::product::add_product;
 
 /// Columns per task. It is fixed, so that sums do not depend on the thread count.
 const BAND: usize = 128;

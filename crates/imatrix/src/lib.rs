@@ -7,7 +7,6 @@ mod importance;
 mod legacy;
 mod predict;
 mod pricing;
-mod product;
 mod sensitivity;
 mod tokens;
 

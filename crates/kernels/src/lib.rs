@@ -3,6 +3,7 @@
 pub mod elementwise;
 pub mod matrix;
 mod product;
+pub mod serial;
 
 pub use product::{COLUMNS, Operand, Put};
 pub use {fearless_simd, ndarray};

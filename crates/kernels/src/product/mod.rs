@@ -8,6 +8,8 @@ mod layout;
 mod pairs;
 #[cfg(not(target_os = "macos"))]
 mod panels;
+#[cfg(not(target_os = "macos"))]
+mod step;
 #[cfg(all(test, not(target_os = "macos")))]
 mod tests;
 #[cfg(not(target_os = "macos"))]

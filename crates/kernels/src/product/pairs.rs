@@ -5,7 +5,7 @@ use std::arch::x86_64::__m512;
 use fearless_simd::prelude::*;
 use fearless_simd::{Avx512, f32x16};
 
-use super::tiles::Step;
+use super::step::Step;
 
 #[derive(Clone, Copy)]
 pub(super) struct Dot;

@@ -5,6 +5,7 @@ use fearless_simd::{Level, dispatch};
 use ndarray::{ArrayView2, ArrayViewMut2, Axis};
 
 use super::COLUMNS;
+use super::step::{Fused, Step};
 use crate::matrix::row;
 
 /// A tile's rows.
@@ -77,21 +78,6 @@ impl Kernel {
 
 const fn width<S: Simd>(simd: S) -> usize {
     vectors(simd) * S::f32s::LEN
-}
-
-/// The instruction that adds products to sums.
-pub(super) trait Step<S: Simd>: Copy {
-    fn step(self, sum: S::f32s, left: S::f32s, right: S::f32s) -> S::f32s;
-}
-
-#[derive(Clone, Copy)]
-struct Fused;
-
-impl<S: Simd> Step<S> for Fused {
-    #[inline(always)]
-    fn step(self, sum: S::f32s, left: S::f32s, right: S::f32s) -> S::f32s {
-        right.mul_add(left, sum)
-    }
 }
 
 impl Job<'_> {
