@@ -59,7 +59,7 @@ fn columns_are_read_in_order() {
     let right = random(&mut fastrand::Rng::with_seed(3), (700, 83), true);
     let read = |columns: std::ops::Range<usize>, out: &mut [f32]| {
         out.copy_from_slice(right.t().slice(s![columns, ..]).to_slice().unwrap());
-        Ok(())
+        Ok::<(), std::convert::Infallible>(())
     };
     let (identity, [mut ours, mut theirs]) = (Matrix::eye(700), [0; 2].map(|_| Matrix::zeros(right.dim())));
     let operand = panels::Operand::read(right.dim(), Precision::Exact, read).unwrap();
