@@ -73,7 +73,8 @@ pub enum ErrorKind {
     BadInput,
     /// The model is sound, but has something that this release or MLX lacks.
     UnsupportedModel,
-    /// The job needs a higher memory limit.
+    /// The job needs a higher memory limit, and [`Error::OutOfMemory`] says how high. Or a file system, a store or a
+    /// sink is out of memory.
     OutOfMemory,
     /// A disk is full, or would be. With more room, the same call goes on.
     OutOfDisk,
@@ -131,6 +132,11 @@ impl ErrorKind {
 
 impl Error {
     /// What kind of failure this is.
+    ///
+    /// A [`Sink`](crate::Sink) or a [`Store`](arch::Store) chooses the kind by returning an [`io::Error`]:
+    /// `StorageFull` gives [`ErrorKind::OutOfDisk`], and `OutOfMemory` gives [`ErrorKind::OutOfMemory`]. From a store,
+    /// `NotFound` and `InvalidData` give [`ErrorKind::BadInput`]. Their network failures are [`ErrorKind::Io`], as are
+    /// errors of your own types.
     pub fn kind(&self) -> ErrorKind {
         match self {
             Self::File(error) => ErrorKind::of_file(error.io_kind),

@@ -33,8 +33,11 @@
 //! | supply weights from memory or your own storage | [`Source::from_store`] |
 //! | receive the tensors with no folder in between | [`convert_into`] and a [`Sink`] |
 //! | follow or cancel a job | a [`Progress`] in the [`Runtime`] |
+//! | resume after a cancellation or a kill | the same call again, of a job that [saves](Runtime::save_every) |
 //! | tell failures apart | [`Error::kind`] |
 //! | choose the threads | rayon's current pool. The bytes are the same at any count |
+//!
+//! The repository's `examples/embed` is a small program that does this without any of the features below.
 //!
 //! # Features
 //!

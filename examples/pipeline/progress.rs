@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::error::{Error, Result};
 
-/// A kind of work that takes a while.
+/// A kind of work that takes a while. Where no units are named, they are steps that mean something only as a share of
+/// the total. A job may have several stages of one kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Stage {
@@ -20,7 +21,7 @@ pub enum Stage {
     Rounding,
     /// Copying tensors that stay as they are. Its units are bytes.
     Copying,
-    /// Hashing files. It has no units.
+    /// Hashing files. It has a total of one, and never advances.
     Hashing,
     /// Running one model's layers, to score it.
     Running,
@@ -34,7 +35,7 @@ pub enum Stage {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event<'a> {
-    /// A stage begins, and the one before has ended. A resumed job counts only what is left.
+    /// A stage begins, and the one before has ended. A resumed job counts only what is left, which may be nothing.
     Began {
         /// Its kind.
         stage: Stage,
@@ -90,7 +91,8 @@ pub trait Progress: Sync {
     fn note(&self, text: &str) {}
 
     /// Asked after each step. From the first true on, the job ends with [`Error::Cancelled`] and leaves no output.
-    /// What it had saved stays, so the same call goes on from there, as after a kill.
+    /// What it had [saved](crate::Runtime::save_every) stays, so the same call goes on from there, as after a kill.
+    /// Work since the last save is lost, and so is all of a job that writes no file or folder.
     fn is_cancelled(&self) -> bool {
         false
     }

@@ -15,9 +15,15 @@ const MEMORY_IF_UNKNOWN: u64 = 4 << 30;
 pub struct Runtime<'a> {
     /// The most resident memory. By default, three quarters of what is free.
     pub max_memory: u64,
-    /// Where activations that do not fit go. A job that writes a folder or a file uses that file system instead.
+    /// Where activations that do not fit go, by default the system's temporary folder. A job that writes a folder or a
+    /// file uses that file system instead.
     pub scratch: PathBuf,
-    /// How often such a job saves its progress, so that the same call goes on from there after a kill.
+    /// How often such a job saves its progress beside its output: by default every two minutes, and with zero whenever
+    /// it can. After a kill or a cancellation, the same call from the same executable goes on from the last save, and
+    /// gives the same bytes.
+    ///
+    /// Those jobs are [`convert`](crate::convert()), [`convert_calibrated`](crate::convert_calibrated),
+    /// [`calibrate`](crate::calibrate()) and [`calibrate_fully`](crate::calibrate::calibrate_fully).
     pub save_every: Duration,
     /// The listener.
     pub progress: &'a dyn Progress,

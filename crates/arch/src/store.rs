@@ -27,7 +27,8 @@ pub trait Store: Sync {
     /// The row-major shape of a tensor as it decodes.
     fn shape(&self, name: &str) -> Option<&[usize]>;
 
-    /// Fills `out` with the values from index `start` on. Both are whole rows of the stored shape.
+    /// Fills `out` with the row-major values from index `start` on. `start` and the length of `out` count values, and
+    /// are multiples of the length of a stored row. Calls come from any thread and in any order, and may repeat.
     ///
     /// # Errors
     /// Whatever keeps the container from being read.

@@ -76,7 +76,7 @@ enum Bulk {
 }
 
 impl Calibration {
-    /// Runs both sweeps over `corpus`.
+    /// Runs both sweeps over `corpus`. It saves no progress: [`calibrate_fully`](super::calibrate_fully) does.
     ///
     /// # Errors
     /// If the job, compensated rounding included, does not fit the memory limit or the scratch folder's disk, or the

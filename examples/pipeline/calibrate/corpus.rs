@@ -48,7 +48,7 @@ impl Corpus {
     ///
     /// The text is the built-in one, or a file: plain text, chats, or a suite (or `builtin`), of which only the
     /// calibration cases are read. A file that mostly repeats itself or has few distinct tokens is made up from the
-    /// built-in text, with a note.
+    /// built-in text, with a note. For the default of `tokens`, see [`Recipe::tokens`](crate::Recipe::tokens).
     ///
     /// # Errors
     /// If the file is malformed or has under 32 tokens, or `tokens` is outside 32 to 2^24.
@@ -58,7 +58,7 @@ impl Corpus {
 
     /// As [`leading`](Self::leading), but with windows from all over the text, up to eight of them held back, and
     /// `short_share` of the rest cut into windows of 32 for their many first tokens. A short or narrow text is made up
-    /// too.
+    /// too. A [`Recipe`](crate::Recipe) does this, with its [`short_share`](crate::plan::Tuning::short_share).
     ///
     /// # Errors
     /// As `leading`.

@@ -44,8 +44,12 @@ pub struct Converted {
 /// Converts `source` into `sink`, with no folder in between. The tensors have the bytes that
 /// [`convert`](crate::convert()) would write. A `calibration` takes the place of the recipe's own.
 ///
-/// No progress is saved, so to keep the long part of the work, run a [`Calibration`] first. With calibration the build
-/// is read back while it is made, from memory if that has room and otherwise from a nameless scratch file.
+/// No progress is saved, so after a cancellation or a kill it starts again. To keep the calibration, make it with
+/// [`calibrate_fully`](crate::calibrate::calibrate_fully), which does resume, and [open](Calibration::open) that. To
+/// keep the rounding too, convert into a folder.
+///
+/// With calibration the build is read back while it is made, from memory if that has room and otherwise from a nameless
+/// scratch file.
 ///
 /// # Errors
 /// As [`plan`](crate::plan()), and if the memory limit is too small, a weight is not finite or does not fit the 16-bit

@@ -63,7 +63,8 @@ pub struct Recipe {
     /// Text, chats or a suite to calibrate on in place of the built-in text, or a
     /// [saved calibration](crate::Calibration::save).
     pub calibration: Option<PathBuf>,
-    /// How many tokens to calibrate on.
+    /// How many tokens to calibrate on. By default 32,768, up to twice that for a model that is cheap to run, and enough
+    /// for each expert to see 2,048 on average.
     pub tokens: Option<usize>,
     /// The rounding. See [`Recipe::method`] for the default.
     pub method: Option<Method>,

@@ -57,8 +57,12 @@ impl Source {
     /// A model whose weights come from memory or from your own storage. `name` stands for it in messages and cards.
     ///
     /// `config` is its `config.json`, and `store` has its tensors under the names that transformers or MLX gives them.
-    /// [`InMemory`](crate::arch::InMemory) is such a store. `files` has the text of the tokenizer's files by name, as
-    /// they would lie beside the config: `tokenizer.json`, `tokenizer_config.json` and so on. Without any, the model
+    /// [`InMemory`](crate::arch::InMemory) is such a store. Its values must not change: they are read several times,
+    /// and their [`digest`](Self::digest) is what ties a calibration or saved progress to this model.
+    ///
+    /// `files` has the text of the tokenizer's files by name, as they would lie beside the config. Give each one that
+    /// [`Tokenization::reads`](crate::arch::Tokenization::reads), since a build loses the template in a
+    /// `chat_template.jinja`, or the stop tokens in a `generation_config.json`, that is left out. Without any, the model
     /// can be converted only [into a sink](crate::convert_into), and calibrated only on
     /// [tokens](crate::Corpus::of_windows).
     ///
