@@ -206,3 +206,85 @@ fn values_that_cannot_be_stored_are_refused_by_every_rounding() {
     }
     assert!(matches!(stock(bell(8, (2, 48)).view(), format, Dtype::Bf16), Err(Error::Shape(_))));
 }
+
+/// The sum of `e H eᵀ` over the rows of the error.
+fn output_error(packed: Result<Packed, Error>, weights: &Array2<f32>, hessian: &Array2<f32>) -> f32 {
+    let error = packed.unwrap().decode() - weights;
+    (error.dot(hessian) * error).sum()
+}
+
+/// Error feedback and nothing else.
+const FEEDBACK_ALONE: Effort = Effort { grids: 1, sweeps: 0, restore_gain_to_bits: 0 };
+
+#[test]
+fn many_starts_and_importance_each_improve_a_fit() {
+    let (weights, format) = (bell(9, (256, 128)), Format::new(4, 32).unwrap());
+    let importance = bell(10, (1, 128)).row(0).mapv(|value| (2.0 * value).exp());
+    let error = |search: Fit, by| {
+        let packed = search.round(weights.view(), format, Dtype::Bf16, by).map(|(packed, _)| packed);
+        output_error(packed, &weights, &Array2::from_diag(&importance))
+    };
+    let best = error(Fit::Best, importance.as_slice());
+    let (one_start, even) = (error(Fit::Classic, importance.as_slice()), error(Fit::Best, None));
+    assert!(best < 0.9 * one_start && best < 0.85 * even, "{best} {one_start} {even}");
+}
+
+#[test]
+fn grid_search_and_coordinate_descent_each_help_alone() {
+    let (weights, inputs, format) = (bell(11, (512, 128)), hessian(12, 128), Format::new(3, 32).unwrap());
+    let compensator = Compensator::new(inputs.view(), format.group(), 0.001).unwrap();
+    let error =
+        |effort| output_error(compensator.round(weights.view(), format, Dtype::Bf16, effort, None), &weights, &inputs);
+    let Effort { grids, sweeps, .. } = Effort::default();
+    for (effort, most) in [(Effort { grids, ..FEEDBACK_ALONE }, 0.95), (Effort { sweeps, ..FEEDBACK_ALONE }, 0.97)] {
+        let share = error(effort) / error(FEEDBACK_ALONE);
+        assert!(share < most, "{effort:?}: {share}");
+    }
+}
+
+/// [`hessian`] with inputs that grow tenfold from the first to the last, so that their own order is the worst.
+fn rising_hessian(seed: u64, size: usize) -> Array2<f32> {
+    let scales = Array2::from_shape_fn((1, size), |(_, index)| 10f32.powf(index as f32 / size as f32));
+    hessian(seed, size) * &scales * scales.t()
+}
+
+#[test]
+fn important_columns_and_rows_go_first_so_that_the_others_can_make_up_for_them() {
+    let (weights, format) = (bell(13, (256, 128)), Format::new(4, 32).unwrap());
+    let fitted = || fit(weights.view(), format, Dtype::Bf16, None);
+    let round = |inputs: &Array2<f32>, outputs| {
+        let compensator = Compensator::new(inputs.view(), format.group(), 0.001).unwrap();
+        compensator.round(weights.view(), format, Dtype::Bf16, FEEDBACK_ALONE, outputs)
+    };
+
+    let inputs = rising_hessian(14, 128);
+    let columns = output_error(round(&inputs, None), &weights, &inputs) / output_error(fitted(), &weights, &inputs);
+
+    let outputs = rising_hessian(15, 256);
+    let metric = OutputMetric::new(std::slice::from_ref(&outputs), 0.001).unwrap();
+    let downstream = |packed: Result<Packed, Error>| {
+        let error = packed.unwrap().decode() - &weights;
+        (outputs.dot(&error) * error).sum()
+    };
+    let rows = downstream(round(&Array2::eye(128), Some(&metric))) / downstream(fitted());
+    assert!(columns < 0.2 && rows < 0.13, "{columns} {rows}");
+}
+
+#[test]
+fn damping_keeps_feedback_from_trusting_a_few_tokens() {
+    // The true moments are the identity, so any correlation that the samples show is noise.
+    let (weights, format) = (bell(16, (128, 128)), Format::new(4, 32).unwrap());
+    let (samples, identity) = (bell(17, (64, 128)), Array2::eye(128));
+    let noisy = samples.t().dot(&samples);
+    let error = |compensator: Result<Compensator, Error>, outputs: Option<OutputMetric>| {
+        let packed = compensator.unwrap().round(weights.view(), format, Dtype::Bf16, FEEDBACK_ALONE, outputs.as_ref());
+        output_error(packed, &weights, &identity)
+    };
+    let of_inputs = |damping| error(Compensator::new(noisy.view(), 32, damping), None);
+    let of_outputs = |damping| {
+        let metric = OutputMetric::new(std::slice::from_ref(&noisy), damping).unwrap();
+        error(Compensator::new(identity.view(), 32, 0.0), Some(metric))
+    };
+    let shares = [of_inputs(0.2) / of_inputs(0.001), of_outputs(0.2) / of_outputs(0.001)];
+    assert!(shares.iter().all(|&share| share < 0.5), "{shares:?}");
+}

@@ -1,7 +1,10 @@
 //! The statistics against their definitions.
 
 use ndarray::{Array2, Axis, aview1, s};
-use quantloom_imatrix::{Error, Hessian, Importance, Sensitivity, parse_legacy, sample_rows, weighted_squares};
+use quantloom_imatrix::{
+    Error, Hessian, Importance, Ridge, Sensitivity, StreamError, TokenNorms, clip_rows, parse_legacy, routed_weights,
+    sample_rows, token_weights, weighted_squares,
+};
 
 fn random(seed: u64, shape: (usize, usize)) -> Array2<f32> {
     let mut rng = fastrand::Rng::with_seed(seed);
@@ -73,4 +76,90 @@ fn the_legacy_layout_gives_experts_and_refuses_every_truncation() {
     let entry = entry.shaped("w", 2, 2).unwrap();
     assert_eq!((entry.mean_squares(0), entry.mean_squares(1)), (Some(vec![2.0, 0.5]), None));
     assert!((0..bytes.len()).all(|length| parse_legacy(&bytes[..length]).is_err()));
+}
+
+fn hessian_of(inputs: &Array2<f32>, targets: Option<&Array2<f32>>) -> Hessian {
+    let mut hessian = Hessian::new(inputs.ncols());
+    hessian.add(inputs.view(), &vec![1.0; inputs.nrows()], targets.map(|targets| targets.view()));
+    hessian
+}
+
+/// The squared distance from `truth`, as a share of its own size.
+fn miss(found: &Array2<f32>, truth: &Array2<f32>) -> f32 {
+    (found - truth).pow2().sum() / truth.pow2().sum()
+}
+
+#[test]
+fn a_token_counts_by_a_power_of_its_gradient_norm_and_of_its_route_weight() {
+    // The second token's gradients are those of the whole token, scaled by its routes' weights.
+    let mut norms = TokenNorms::default();
+    norms.begin("first expert", [(0, 1.0), (1, 0.5)].into_iter());
+    norms.add(&"first expert", &[1.0, 2.25]);
+    norms.begin("second expert", [(1, 0.5)].into_iter());
+    norms.add(&"second expert", &[2.25]);
+    assert_eq!(norms.per_token(2), [1.0, 9.0]);
+
+    let weights = token_weights(&norms.per_token(2), 0.5);
+    assert_eq!(weights, [0.5, 1.5]);
+    assert_eq!([1, 2].map(|power| routed_weights(&weights, &[1], &[0.5], power)), [[0.75], [0.375]]);
+}
+
+#[test]
+fn shrinkage_brings_a_hessian_of_few_tokens_closer_to_the_truth_and_fades_with_many() {
+    let shape = |hessian: &Hessian| hessian.matrix() / hessian.matrix().diag().sum();
+    // An expert's inputs are correlated as its layer's are, and the identity suits inputs that are not.
+    for (mixing, has_prior) in [(random(9, (64, 64)), true), (Array2::eye(64), false)] {
+        let sample = |seed, tokens| hessian_of(&random(seed, (tokens, 64)).dot(&mixing), None);
+        let (truth, layer) = (shape(&sample(10, 20_000)), sample(11, 4000));
+        let shrunk = |mut hessian: Hessian| {
+            hessian.shrink(has_prior.then_some(&layer), 1.0);
+            shape(&hessian)
+        };
+        let (few, many) = (sample(12, 32), sample(13, 4000));
+        let share = miss(&shrunk(few.clone()), &truth) / miss(&shape(&few), &truth);
+        let change = miss(&shrunk(many.clone()), &shape(&many));
+        assert!(share < 0.2 && change < 1e-3, "{has_prior}: {share} {change}");
+    }
+}
+
+#[test]
+fn a_ridge_keeps_a_correction_from_learning_noise_and_fades_with_many_tokens() {
+    let drift = random(14, (32, 64)) * 0.25;
+    let left = |tokens: usize, ridge: f32, strength: f32| {
+        let inputs = random(15, (tokens, 64));
+        let targets = inputs.dot(&drift.t()) + random(16, (tokens, 32));
+        let ridge = Ridge { damping: 0.0, tokens: ridge };
+        miss(&ridge.regression(&hessian_of(&inputs, Some(&targets)), strength).unwrap(), &drift)
+    };
+    // Above 1, the correction is worse than none.
+    assert!(left(96, 2.0, 1.0) < 0.9 && left(96, 0.0, 1.0) > 2.0);
+    assert!(left(8000, 2.0, 1.0) < 0.05);
+    // Half the strength leaves half the drift, which is a quarter of its square.
+    assert!((0.2..0.3).contains(&left(8000, 2.0, 0.5)));
+}
+
+#[test]
+fn clipping_keeps_one_massive_token_from_drowning_a_correction() {
+    let (inputs, drift) = (random(17, (1000, 16)), random(18, (16, 16)));
+    let left = |limit| {
+        let mut targets = inputs.dot(&drift.t());
+        targets.row_mut(0).fill(1000.0);
+        clip_rows(&mut targets, limit);
+        miss(&hessian_of(&inputs, Some(&targets)).regression(0.0).unwrap(), &drift)
+    };
+    assert!(left(3.0) < 0.01 && left(f32::INFINITY) > 1.0, "{} {}", left(3.0), left(f32::INFINITY));
+}
+
+#[test]
+fn experts_make_up_the_streams_error_between_them_by_route_weight() {
+    let (error, weights) = (random(19, (50, 16)), [0.6, 0.3]);
+    let route = |weight: f32| (0..50).map(move |row| (row, weight));
+    let stream = StreamError::new(error.clone(), weights.into_iter().flat_map(route), 0.5, 3.0);
+    let [first, second] = weights.map(|weight| {
+        let mut targets = Array2::zeros(error.dim());
+        stream.add_share(route(weight), &mut targets);
+        targets
+    });
+    assert!(miss(&(&first * weights[0] + &second * weights[1]), &(error * 0.5)) < 1e-6);
+    assert!(miss(&first, &(second * 2.0)) < 1e-6);
 }

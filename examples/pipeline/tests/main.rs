@@ -10,6 +10,7 @@ mod harness;
 mod hub;
 mod imatrix;
 mod kolibri;
+mod levers;
 mod limits;
 mod mangled;
 mod mtp;
