@@ -41,7 +41,7 @@ fn models() -> Vec<Random> {
     let windows = ["sliding_attention", "full_attention"];
     let configs = [
         json!({"model_type": "llama", "attention_bias": true, "mlp_bias": true}),
-        json!({"model_type": "granitemoe", "tie_word_embeddings": true}),
+        json!({"model_type": "granitemoe", "tie_word_embeddings": true, "head_dim": 6}),
         json!({"model_type": "qwen3_5", "partial_rotary_factor": 0.5, "mtp_num_hidden_layers": 1}),
         json!({"model_type": "qwen3_5_moe", "partial_rotary_factor": 0.5, "mtp_num_hidden_layers": 1}),
         json!({"model_type": "qwen3"}),

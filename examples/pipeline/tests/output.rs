@@ -108,10 +108,12 @@ fn a_users_file_is_kept_or_the_run_is_refused() {
     let convert = format!("convert {MOE} -o out --bits 4 --method stock --no-mtp --force");
     let graft = format!("graft out --from {MOE_HEAD}");
     scratch.run(&convert);
-    for name in ["model_lora.safetensors", "vocab.json", "kl.svg"] {
+    for (name, cause) in
+        [("model_lora.safetensors", "never deleted"), ("vocab.json", "never deleted"), ("kl.svg", "rename it")]
+    {
         scratch.write(&format!("out/{name}"), "mine");
         let before = scratch.files("out");
-        scratch.refuses(&convert, &[name, "never deleted"]);
+        scratch.refuses(&convert, &[name, cause]);
         assert!(scratch.files("out") == before);
         match name {
             "model_lora.safetensors" => scratch.refuses(&graft, &[name, "never deleted"]),
