@@ -75,6 +75,10 @@ pub use {
     quantloom_mtp as mtp, quantloom_text as text,
 };
 
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/embedding.md")]
+struct EmbeddingGuide;
+
 // What nearly every program needs.
 #[cfg(feature = "plots")]
 pub use self::publish::plots;
