@@ -7,6 +7,7 @@ use quantloom::arch::{Role, Tensor, Weights};
 use quantloom::plan::Tuning;
 
 use super::{Build, Calibrated, without_corrections};
+use crate::harness::{Folder, Stored, fixture};
 
 fn drifting(model: &Calibrated, tuning: Tuning) -> Build {
     model.build(tuning, |tensor| Some(if tensor.role == Role::Embedding { 2 } else { 8 }))
@@ -65,4 +66,27 @@ fn the_ridge_holds_back_each_correction_and_the_clip_those_of_outputs() {
         assert!(matters(Tuning { ridge: 0.0, ..on }), "{name}");
         assert_eq!(matters(Tuning { clip: f32::INFINITY, ..on }), is_clipped, "{name}");
     }
+}
+
+#[test]
+fn the_stream_correction_allows_for_a_multiplier_on_the_branches() {
+    let original = Folder::load(&fixture("granite/hf"));
+    // The same function, with branches four times as loud and a quarter of the multiplier.
+    let mut louder = Folder::load(&fixture("granite/hf"));
+    let multiplier = &mut louder.edit("config")["residual_multiplier"];
+    *multiplier = (multiplier.as_f64().unwrap() / 4.0).into();
+    for (name, stored) in &mut louder.tensors {
+        if name.contains("o_proj") || name.contains("output_linear") {
+            let values: Vec<f32> = stored.values().iter().map(|value| 4.0 * value).collect();
+            *stored = Stored::f32(&stored.shape, &values);
+        }
+    }
+
+    let [_, _, stream] = corrections();
+    let [original, louder] = [original, louder].map(|model| {
+        let model = Calibrated::new(&model);
+        let experts = model.source.model().matrices().find(|tensor| tensor.role == Role::ExpertDown).unwrap();
+        squared_change(&model, &drifting(&model, stream), experts)
+    });
+    assert!((louder / original / 16.0 - 1.0).abs() < 0.05, "{louder} against {original}");
 }

@@ -17,7 +17,7 @@ use quantloom::plan::{Plan, Tuning};
 use quantloom::{Calibration, Corpus, Head, Recipe, Runtime, Source, Target, convert_calibrated};
 use serde_json::json;
 
-use crate::harness::{Folder, Scratch, fixture};
+use crate::harness::{Folder, Scratch, Stored, fixture};
 
 const TOKENS: usize = 1024;
 
@@ -68,7 +68,7 @@ fn with_sink(mut model: Folder) -> Folder {
                 *value /= GAIN;
             }
         }
-        *stored = crate::harness::Stored::f32(&stored.shape, &values);
+        *stored = Stored::f32(&stored.shape, &values);
     }
     model
 }
