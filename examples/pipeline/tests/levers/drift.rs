@@ -88,5 +88,5 @@ fn the_stream_correction_allows_for_a_multiplier_on_the_branches() {
         let experts = model.source.model().matrices().find(|tensor| tensor.role == Role::ExpertDown).unwrap();
         squared_change(&model, &drifting(&model, stream), experts)
     });
-    assert!((louder / original / 16.0 - 1.0).abs() < 0.05, "{louder} against {original}");
+    assert!((louder / original / 16.0 - 1.0).abs() < 0.01, "{louder} against {original}");
 }
