@@ -36,26 +36,36 @@ fn ggufs_in_every_layout_stay_close_to_the_oracles() {
     }
 }
 
-#[test]
-fn builds_at_8_bits_stay_close_from_either_format_in_either_type() {
+/// Each case is an oracle, a source of it and the options of a conversion.
+fn assert_close_at_8_bits(cases: &[(&str, &str, &str)]) {
     let scratch = Scratch::new();
-    let cases = [
-        ("qwen35moe", MOE, "--method stock"),
-        ("qwen35moe", "@qwen35moe/hf", "--method fit --dtype f16"),
-        ("qwen35", DENSE, "--method fit --no-mtp"),
-        ("qwen35", "@qwen35/hf", "--tokens 512"),
-        ("kolibri", "@kolibri/gguf", "--tokens 512"),
-        ("qwen3", "@qwen3/gguf", "--method stock"),
-        ("qwen3moe", "@qwen3moe/hf", "--tokens 512"),
-        ("llama", "@llama/gguf", "--tokens 512"),
-        ("granite", "@granite/hf", "--method fit"),
-        ("yarn", "@yarn/gguf", "--method stock"),
-    ];
     for (oracle, source, options) in cases {
         scratch.run(&format!("convert {source} -o out --force --bits 8 {options}"));
         let kls = Expected::of(oracle).kl(&scratch.path("out"));
         assert!(kls[0] < 0.004 && kls.iter().all(|&kl| kl < 0.03), "{source}: {kls:?}");
     }
+}
+
+#[test]
+fn builds_at_8_bits_stay_close_from_either_format_in_either_type() {
+    assert_close_at_8_bits(&[
+        ("qwen35moe", MOE, "--method stock"),
+        ("qwen35moe", "@qwen35moe/hf", "--method fit --dtype f16"),
+        ("qwen35", DENSE, "--method fit --no-mtp"),
+        ("qwen35", "@qwen35/hf", "--tokens 512"),
+        ("qwen3", "@qwen3/gguf", "--method stock"),
+        ("granite", "@granite/hf", "--method fit"),
+        ("yarn", "@yarn/gguf", "--method stock"),
+    ]);
+}
+
+#[test]
+fn calibrated_builds_of_other_families_stay_close() {
+    assert_close_at_8_bits(&[
+        ("kolibri", "@kolibri/gguf", "--tokens 512"),
+        ("qwen3moe", "@qwen3moe/hf", "--tokens 512"),
+        ("llama", "@llama/gguf", "--tokens 512"),
+    ]);
 }
 
 /// The figures are from `llama-perplexity -f prose.txt -c 128`, which scores the second half of each window, with
